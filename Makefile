@@ -32,7 +32,7 @@ $(VENV)/.$(DEVICE): $(BUILD_INPUTS) | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) $(TEST_REQUIREMENTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet -e ".[cpu,export,serve,check,dev]" $(addprefix -r ,$(TEST_REQUIREMENTS))
+	$(BIN)/pip install --quiet -e ".[cpu,export,serve,check,train,dev]" $(addprefix -r ,$(TEST_REQUIREMENTS))
 	touch $@
 
 $(BIN)/pip:

@@ -45,7 +45,7 @@ class _Recorder(EagerLowering):
     def linear(
         self, x: Floats, matrix: Matrix, *, norm: Norm | None = None, residual: Floats | None = None
     ) -> Floats:
-        x = self._normalize(x, norm)
+        x = self.normalize(x, norm)
         squares = np.square(x).mean(axis=0)
         self.importance[matrix.name] = squares / (np.median(squares) + 1e-12) + _FLOOR
         return super().linear(x, matrix, residual=residual)

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from draftline.arrays import Floats
+from draftline.arrays import Floats, Ids
 from draftline.errors import ExportError
 from draftline_export.layers import Matrix, Tensor
-from draftline_export.shards import list_shards, read_index
+from draftline_export.shards import fetch_shards, read_index
 from draftline_export.sources import Source
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -30,27 +30,39 @@ class _Stored(NamedTuple):
     dtype: str
 
 
+class TensorReader(Protocol):
+    def read(self, *tensors: Tensor) -> Floats:
+        """Stacked, in float32."""
+
+    def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
+        """Runs of the matrix's rows, in float32."""
+
+
 class Checkpoint:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, only: Path | None = None) -> None:
+        """`only` is a safetensors file to read in place of the source's usual ones."""
         self._source = source
-        index, shards = read_index(source), list_shards(source)
-        source.fetch(shards)
+        index, paths = ({}, [only]) if only else (read_index(source), fetch_shards(source))
         self._stored: dict[str, _Stored] = {}
-        for shard in shards:
-            with _open(path := source.require(shard)) as file:
+        for path in paths:
+            with _open(path) as file:
                 for name in list(file.keys()):
-                    if not index or index.get(name) == shard:
+                    if not index or index.get(name) == path.name:
                         header = file.get_slice(name)
                         stored = _Stored(path, name, tuple(header.get_shape()), header.get_dtype())
                         self._stored[_TEXT_PREFIX.sub("", name)] = stored
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self._stored.items()}
+
     def check_holds(self, tensors: Sequence[Tensor]) -> None:
         """Refuses weights that disagree with their config, before any is converted."""
         for tensor in tensors:
-            self._locate(tensor)
+            self.locate(tensor)
             if tensor.name in self._stored and tensor.alias in self._stored:
-                twin = self._pieces(Tensor(str(tensor.alias), tensor.shape))
-                if not all(map(np.array_equal, self._pieces(tensor), twin)):
+                twin = self.pieces(Tensor(str(tensor.alias), tensor.shape))
+                if not all(map(np.array_equal, self.pieces(tensor), twin)):
                     raise ExportError(
                         f"{self._source.name}: config.json ties '{tensor.alias}' to "
                         f"'{tensor.name}', and their values differ; "
@@ -64,15 +76,28 @@ class Checkpoint:
                 )
 
     def read(self, *tensors: Tensor) -> Floats:
-        """Stacked, in float32."""
-        return np.concatenate([piece for tensor in tensors for piece in self._pieces(tensor)])
+        return np.concatenate([piece for tensor in tensors for piece in self.pieces(tensor)])
+
+    def read_ids(self, name: str) -> Ids:
+        stored = self._stored[name]
+        if stored.dtype not in ("I32", "I64") or len(stored.shape) != 1:
+            raise ExportError(f"{self._source.name}: '{name}' must be a list of integers")
+        with _open(stored.path) as file:
+            return np.array(file.get_tensor(stored.name), np.intp)
 
     def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
-        """Runs of the matrix's rows, in float32."""
         for part in matrix.parts:
-            yield from self._pieces(part)
+            yield from self.pieces(part)
 
-    def _locate(self, tensor: Tensor) -> _Stored:
+    def rows(self, tensor: Tensor, ids: Ids) -> Floats:
+        rows, start = np.empty((len(ids), *tensor.shape[1:]), np.float32), 0
+        for piece in self.pieces(tensor):
+            inside = (start <= ids) & (ids < start + len(piece))
+            rows[inside] = piece[ids[inside] - start]
+            start += len(piece)
+        return rows
+
+    def locate(self, tensor: Tensor) -> _Stored:
         stored = self._stored.get(tensor.name) or self._stored.get(tensor.alias or "")
         if stored is None:
             raise ExportError(f"{self._source.name} has no tensor '{tensor.name}'")
@@ -85,8 +110,8 @@ class Checkpoint:
             )
         return stored
 
-    def _pieces(self, tensor: Tensor) -> Iterator[Floats]:
-        path, name, shape, _ = self._locate(tensor)
+    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
+        path, name, shape, _ = self.locate(tensor)
         step = max(1, _PIECE_VALUES // int(np.prod(shape[1:])))
         for start in range(0, shape[0], step):
             # Opened for each piece, because mapped pages count as this process's memory.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from draftline_export.graph import Graph
-from draftline_export.layers import Architecture
+from draftline_export.layers import Network
 from draftline_export.lowerings.cuda import build_cuda_graphs
 from draftline_export.lowerings.kernels import build_kernel_graph, kernels_can_run
 from draftline_export.lowerings.stock import build_stock_graph
@@ -15,11 +15,11 @@ from draftline_export.weights import Weights
 @dataclass(frozen=True)
 class Device:
     precisions: tuple[str, ...]
-    build_graphs: Callable[[Architecture, Weights, int], dict[str, Graph]]
+    build_graphs: Callable[[Network, Weights, int], dict[str, Graph]]
     """From a model, its weights file and its context, to the variants of its graph by name."""
 
 
-def _cpu_graphs(model: Architecture, weights: Weights, max_context: int) -> dict[str, Graph]:
+def _cpu_graphs(model: Network, weights: Weights, max_context: int) -> dict[str, Graph]:
     graphs = {"stock": build_stock_graph(model, weights, max_context)}
     if kernels_can_run(model, weights):
         graphs["kernels"] = build_kernel_graph(model, weights, max_context)

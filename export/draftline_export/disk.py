@@ -7,6 +7,7 @@ from pathlib import Path
 
 from draftline.errors import ExportError
 from draftline.machine import format_bytes
+from draftline_export.layers import Network
 from draftline_export.quantize import choose_scheme
 
 _FLOAT_BYTES = {"fp32": 4, "fp16": 2}
@@ -22,6 +23,13 @@ def matrix_bytes(
         4 if precision == "int4" and not sensitive else 8, inputs, calibrated=calibrated
     )
     return outputs * -(-inputs // scheme.block) * (scheme.block * scheme.bits // 8 + _SCALE_BYTES)
+
+
+def network_bytes(network: Network, precision: str, *, calibrated: bool = False) -> int:
+    return sum(
+        matrix_bytes(m.outputs, m.inputs, precision, sensitive=m.sensitive, calibrated=calibrated)
+        for m in network.matrices
+    )
 
 
 def check_disk(bundle: Path, bundle_bytes: int, downloads: Iterable[tuple[Path, int]]) -> None:

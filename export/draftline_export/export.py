@@ -1,6 +1,7 @@
 """The export itself: cheap checks first, then each model, and the manifest last."""
 
 import logging
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from draftline_export.checkpoint import Checkpoint
 from draftline_export.disk import check_disk
 from draftline_export.families import FAMILIES, read_config
 from draftline_export.family_route import FamilyRoute
+from draftline_export.head_route import HeadRoute, Target
 from draftline_export.recipe import Recipe
 from draftline_export.route import Job, Route
 from draftline_export.shards import list_shards
@@ -39,12 +41,16 @@ def export_bundle(recipe: Recipe, output: Path, progress: Progress | None = None
             f"max_context {context} is above the target's {target.max_positions} positions; "
             "lower it"
         )
+    head_target = Target(target.job, recipe.max_draft)
+    heads = _choose_heads(recipe, head_target)
     with staged_folder(output) as folder:
-        _check_room(routes, folder.parent)
+        _check_room(routes, heads, folder.parent)
         # Downloads draw their own progress, so they end before ours begins.
         checkpoints = [Checkpoint(route.job.source) for route in routes]
         for route, checkpoint in zip(routes, checkpoints, strict=True):
             route.check(checkpoint)
+        if heads:  # only their weights tell their size
+            _check_room(routes, [], folder.parent, sum(head.check() for head in heads))
         with progress:
             models: dict[str, ModelInfo] = {}
             for route, checkpoint in zip(routes, checkpoints, strict=True):
@@ -52,6 +58,10 @@ def export_bundle(recipe: Recipe, output: Path, progress: Progress | None = None
                 models[route.job.role] = route.write(
                     checkpoint, min(context, most), folder, progress
                 )
+            for head in heads:
+                models |= head.write(context, folder, progress)
+            if heads:
+                models["target"] = head_target.tapped(folder, models)
             text = target.job.text.write(folder)
             paths = progress.track(sorted(folder.iterdir()), description="checksums")
             files = {path.name: describe_file(path) for path in paths}
@@ -108,8 +118,26 @@ def _choose_route(job: Job) -> Route:
     return OptimumRoute(job, config)
 
 
-def _check_room(routes: list[Route], folder: Path) -> None:
-    sources = {(r.job.source.name, r.job.source.revision): r.job.source for r in routes}.values()
-    downloads = [(source.folder, source.download_bytes(list_shards(source))) for source in sources]
-    kept = sum(route.weight_bytes for route in routes) + _SMALL_FILES_BYTES
+def _choose_heads(recipe: Recipe, target: Target) -> list[HeadRoute]:
+    job, named = target.job, recipe.heads.items()
+    sources = {role: Source(name, getattr(recipe, f"{role}_revision")) for role, name in named}
+    config = read_config(job.source)
+    is_mimo = config.get("model_type", str) == "mimo"
+    if is_mimo and recipe.mtp is None and config.get("num_nextn_predict_layers", int, 0):
+        sources["mtp"] = job.source
+    precision = recipe.draft_precision or recipe.precision
+    return [
+        HeadRoute(replace(job, role=role, source=source, precision=precision), target)
+        for role, source in sources.items()
+    ]
+
+
+def _check_room(
+    routes: list[Route], heads: list[HeadRoute], folder: Path, head_bytes: int = 0
+) -> None:
+    needs = [(route.job.source, list_shards(route.job.source)) for route in routes]
+    needs += [(head.job.source, head.files) for head in heads]
+    sources = {(source.name, source.revision): (source, files) for source, files in needs}.values()
+    downloads = [(source.folder, source.download_bytes(files)) for source, files in sources]
+    kept = sum(route.weight_bytes for route in routes) + head_bytes + _SMALL_FILES_BYTES
     check_disk(folder, kept + max(route.scratch_bytes for route in routes), downloads)

@@ -11,8 +11,9 @@ from draftline.reference import Reference
 from draftline_export.calibration import Importance
 from draftline_export.checkpoint import Checkpoint
 from draftline_export.devices import DEVICES
-from draftline_export.disk import matrix_bytes
+from draftline_export.disk import matrix_bytes, network_bytes
 from draftline_export.families import describe
+from draftline_export.layers import tensors_of
 from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.route import Job
 from draftline_export.weights import Weights
@@ -37,16 +38,13 @@ class FamilyRoute:
                 "%d or less avoids that",
                 *(job.source.name, self.usual_positions, self.usual_positions),
             )
-        self.weight_bytes = sum(
-            matrix_bytes(m.outputs, m.inputs, job.precision, sensitive=m.sensitive, calibrated=True)
-            for m in model.matrices
-        )
+        self.weight_bytes = network_bytes(model, job.precision, calibrated=True)
         if job.device != "cpu" and job.precision != "fp16":  # its lookups read a float16 table
             table = model.embedding
             self.weight_bytes += matrix_bytes(table.outputs, table.inputs, "fp16")
 
     def check(self, checkpoint: Checkpoint) -> None:
-        checkpoint.check_holds(self._architecture.tensors)
+        checkpoint.check_holds(tensors_of(self._architecture))
 
     def write(
         self, checkpoint: Checkpoint, context: int, folder: Path, progress: Progress

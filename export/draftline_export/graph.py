@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from draftline.manifest import GraphInfo
 
@@ -47,15 +48,22 @@ class Graph:
         self._graph.append(node)
         return node.outputs
 
+    def drop_unused_inputs(self) -> None:
+        """With the nodes that lead to no output."""
+        RemoveUnusedNodesPass()(self._model())
+        for value in [value for value in self._graph.inputs if not value.uses()]:
+            self._graph.inputs.remove(value)
+
     def save(self, path: Path) -> GraphInfo:
-        model = ir.Model(
+        return save_model(self._model(), path)
+
+    def _model(self) -> ir.Model:
+        return ir.Model(
             self._graph,
             ir_version=_IR_VERSION,
             producer_name="draftline",
             metadata_props=self.metadata,
         )
-        ir.save(model, path)
-        return GraphInfo(path.name, signature(self._graph.inputs), signature(self._graph.outputs))
 
     def _value(self, operand: Operand) -> ir.Value | None:
         if operand is None or isinstance(operand, ir.Value):
@@ -66,6 +74,11 @@ class Graph:
             value = ir.Value(name=name, type=kind, shape=shape, const_value=operand)
             self._graph.register_initializer(value)
         return self._graph.initializers[name]
+
+
+def save_model(model: ir.Model, path: Path) -> GraphInfo:
+    ir.save(model, path)
+    return GraphInfo(path.name, signature(model.graph.inputs), signature(model.graph.outputs))
 
 
 def signature(values: Sequence[ir.Value]) -> dict[str, str]:

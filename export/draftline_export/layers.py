@@ -50,7 +50,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal self-attention. Each head's query and key are normalized, and then rotated."""
+    """Self-attention. Each head's query and key are normalized, and then rotated."""
 
     heads: int
     kv_heads: int
@@ -62,6 +62,8 @@ class Attention:
     """How many positions a token sees, itself included."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    causal: bool = True
+    """Otherwise a pass is one chain, and each of its rows sees them all."""
 
 
 class Lowering(Protocol[V]):
@@ -85,6 +87,9 @@ class Lowering(Protocol[V]):
     def wanted_rows(self, x: V) -> V:
         """The rows that need logits."""
 
+    def mark_residual(self, x: V, depth: int) -> None:
+        """Says that `x` is the residual stream after `depth` blocks, which a head may read."""
+
 
 @dataclass(frozen=True)
 class Block:
@@ -100,6 +105,32 @@ class Block:
     down_norm: Norm | None = None
     """These two normalize a branch's result before it joins the residual."""
 
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [self.qkv, self.output, self.gate_up, self.down]
+
+    @property
+    def norms(self) -> list[Norm]:
+        inner = (self.attention.query_norm, self.attention.key_norm)
+        norms = (self.attention_norm, self.mlp_norm, self.output_norm, self.down_norm, *inner)
+        return [norm for norm in norms if norm]
+
+    def run(self, ops: Lowering[V], x: V, layer: int, attended: V | None = None) -> V:
+        """`attended` is what the attention reads, where that isn't `x` normalized."""
+
+        def join(residual: V, branch: V, matrix: Matrix, norm: Norm | None) -> V:
+            if norm:
+                return ops.add_normalized(ops.linear(branch, matrix), norm, residual)
+            return ops.linear(branch, matrix, residual=residual)
+
+        if attended is None:
+            qkv = ops.linear(x, self.qkv, norm=self.attention_norm)
+        else:
+            qkv = ops.linear(attended, self.qkv)
+        x = join(x, ops.attention(qkv, self.attention, layer), self.output, self.output_norm)
+        hidden = ops.gated_linear(x, self.gate_up, norm=self.mlp_norm, activation=self.activation)
+        return join(x, hidden, self.down, self.down_norm)
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -114,31 +145,68 @@ class Architecture:
     @property
     def matrices(self) -> list[Matrix]:
         """Each once, though a tied head is the embedding."""
-        inner = [m for b in self.blocks for m in (b.qkv, b.output, b.gate_up, b.down)]
+        inner = [matrix for block in self.blocks for matrix in block.matrices]
         return list(dict.fromkeys([self.embedding, *inner, self.head]))
 
     @property
-    def tensors(self) -> list[Tensor]:
-        """All that it reads from a checkpoint."""
-        norms: list[Norm | None] = [self.final_norm]
-        for b in self.blocks:
-            norms += [b.attention_norm, b.mlp_norm, b.output_norm, b.down_norm]
-            norms += [b.attention.query_norm, b.attention.key_norm]
-        stacked = [tensor for matrix in self.matrices for tensor in matrix.parts + matrix.biases]
-        return stacked + [norm.weight for norm in norms if norm]
+    def norms(self) -> list[Norm]:
+        return [self.final_norm, *(norm for block in self.blocks for norm in block.norms)]
+
+    def final_states(self, ops: Lowering[V]) -> V:
+        x = ops.embed(self.embedding, self.embedding_scale)
+        ops.mark_residual(x, 0)
+        for layer, block in enumerate(self.blocks):
+            x = block.run(ops, x, layer)
+            ops.mark_residual(x, layer + 1)
+        return x
 
     def logits(self, ops: Lowering[V]) -> V:
-        def join(residual: V, branch: V, matrix: Matrix, norm: Norm | None) -> V:
-            if norm:
-                return ops.add_normalized(ops.linear(branch, matrix), norm, residual)
-            return ops.linear(branch, matrix, residual=residual)
+        return ops.linear(ops.wanted_rows(self.final_states(ops)), self.head, norm=self.final_norm)
 
-        x = ops.embed(self.embedding, self.embedding_scale)
-        for layer, block in enumerate(self.blocks):
-            qkv = ops.linear(x, block.qkv, norm=block.attention_norm)
-            x = join(x, ops.attention(qkv, block.attention, layer), block.output, block.output_norm)
-            hidden = ops.gated_linear(
-                x, block.gate_up, norm=block.mlp_norm, activation=block.activation
-            )
-            x = join(x, hidden, block.down, block.down_norm)
-        return ops.linear(ops.wanted_rows(x), self.head, norm=self.final_norm)
+
+class HeadLowering(Lowering[V], Protocol[V]):
+    """The further operations of a draft head."""
+
+    def states(self, width: int) -> V:
+        """The rows that the runtime passes in."""
+
+    def emit(self, x: V, width: int) -> None:
+        """Returns `x` to the runtime, beside the logits."""
+
+    def columns(self, x: V, start: int, end: int) -> V: ...
+
+    def join(self, *parts: V) -> V:
+        """Side by side."""
+
+    def normalize(self, x: V, norm: Norm) -> V: ...
+
+    def add(self, x: V, y: V) -> V: ...
+
+    def multiply(self, x: V, factor: V | float) -> V:
+        """`factor` may be one column."""
+
+    def silu(self, x: V) -> V: ...
+
+
+class Network(Protocol):
+    """An architecture or a draft head: whatever becomes a graph."""
+
+    @property
+    def blocks(self) -> tuple[Block, ...]: ...
+
+    @property
+    def head(self) -> Matrix: ...
+
+    @property
+    def matrices(self) -> list[Matrix]: ...
+
+    @property
+    def norms(self) -> list[Norm]: ...
+
+    def logits(self, ops: HeadLowering[V]) -> V: ...
+
+
+def tensors_of(network: Network) -> list[Tensor]:
+    """All that it reads from a checkpoint."""
+    stacked = [tensor for matrix in network.matrices for tensor in matrix.parts + matrix.biases]
+    return stacked + [norm.weight for norm in network.norms]

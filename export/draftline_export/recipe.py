@@ -9,6 +9,7 @@ from typing import Any
 from unicodedata import normalize
 
 from draftline.errors import ExportError, OptionError, suggest
+from draftline.head_format import HEAD_NAMES
 from draftline.user_files import read_text
 from draftline.validation import check_choice, check_integer
 from draftline_export.devices import DEVICES
@@ -19,6 +20,10 @@ else:
     import tomli as tomllib
 
 MAX_DRAFT = 63
+NO_MTP = "none"
+"""As `mtp`, it leaves out the module that a target ships."""
+
+_SOURCES = ("target", "draft", *HEAD_NAMES)
 _ANY_CASE = ("device", "precision", "draft_precision")
 _NUMBERS = ("max_context", "max_draft")
 _HINTS = (
@@ -37,21 +42,34 @@ class Recipe:
     target_revision: str | None = None
     draft: str | None = None
     draft_revision: str | None = None
+    medusa: str | None = None
+    medusa_revision: str | None = None
+    mtp: str | None = None
+    mtp_revision: str | None = None
+    eagle3: str | None = None
+    eagle3_revision: str | None = None
+    dspark: str | None = None
+    dspark_revision: str | None = None
+    dflash: str | None = None
+    dflash_revision: str | None = None
     device: str = "cpu"
     precision: str = "int8"
     draft_precision: str | None = None
-    """None means the same as `precision`."""
+    """Of the draft and the heads. None means the same as `precision`."""
     max_context: int | None = None
     max_draft: int = 15
 
     def __post_init__(self) -> None:
-        for name in ("target", "target_revision", "draft", "draft_revision"):
+        for name in (*_SOURCES, *(f"{source}_revision" for source in _SOURCES)):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and value.strip()):
                 raise OptionError(f"{name} must be a non-empty string, not {value!r}")
-        for name in ("draft_revision", "draft_precision"):
-            if getattr(self, name) is not None and self.draft is None:
-                raise OptionError(f"{name} needs a draft")
+        given = {"target": self.target, "draft": self.draft, **self.heads}
+        for name in _SOURCES:
+            if getattr(self, f"{name}_revision") is not None and not given.get(name):
+                raise OptionError(f"{name}_revision needs a {name}")
+        if self.draft_precision is not None and not (self.draft or self.heads):
+            raise OptionError("draft_precision needs a draft, or a head")
         precisions = DEVICES[check_choice("device", self.device, DEVICES)].precisions
         check_choice(f"precision on {self.device}", self.precision, precisions)
         if self.draft_precision is not None:
@@ -60,12 +78,18 @@ class Recipe:
             check_integer("max_context", self.max_context, 2)
         check_integer("max_draft", self.max_draft, 1, MAX_DRAFT)
 
+    @property
+    def heads(self) -> dict[str, str]:
+        """The source of each head that is named."""
+        named = {name: source for name in HEAD_NAMES if (source := getattr(self, name))}
+        return {name: source for name, source in named.items() if (name, source) != ("mtp", NO_MTP)}
+
 
 def make_recipe(path: Path | None, flags: Mapping[str, Any]) -> Recipe:
     """Flags that aren't None override the file."""
     values, places = _read_file(path) if path else ({}, {})
     given = {name: value for name, value in flags.items() if value is not None}
-    for name in ("target", "draft"):
+    for name in _SOURCES:
         if given.get(name, values.get(name)) != values.get(name):
             values.pop(f"{name}_revision", None)  # it belongs to the model that was replaced
     values |= given
@@ -115,7 +139,7 @@ def _tidy(path: Path, name: str, value: object) -> object:
     if name in _NUMBERS and value.isdecimal():
         return int(value)
     # A recipe's folders are relative to the recipe, so that it works from anywhere.
-    if name in ("target", "draft") and value:
+    if name in _SOURCES and value:
         # macOS stores an accent apart from its letter, and editors type the two as one.
         spellings = (value, normalize("NFC", value), normalize("NFD", value))
         folders = [path.absolute().parent / spelling for spelling in spellings]

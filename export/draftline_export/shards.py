@@ -20,6 +20,12 @@ def list_shards(source: Source) -> list[str]:
     return shards
 
 
+def fetch_shards(source: Source) -> list[Path]:
+    shards = list_shards(source)
+    source.fetch(shards)
+    return [source.require(shard) for shard in shards]
+
+
 def read_index(source: Source) -> dict[str, str]:
     if not (source.folder / INDEX).is_file():
         return {}

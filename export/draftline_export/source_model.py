@@ -10,7 +10,7 @@ import transformers
 from draftline.arrays import Floats
 from draftline.errors import ExportError
 from draftline_export.families import read_config
-from draftline_export.shards import INDEX, SINGLE_FILE, list_shards
+from draftline_export.shards import INDEX, SINGLE_FILE, fetch_shards
 from draftline_export.sources import Source
 
 # MiMo's own code only adds layers to Qwen2 that its text doesn't pass through.
@@ -33,10 +33,7 @@ def load_source_model(
 def load_model(source: Source, context: int | None = None) -> Any:
     """It runs none of the checkpoint's code, and unpickles nothing."""
     kind = read_config(source).get("model_type", str)
-    shards = list_shards(source)
-    source.fetch(shards)
-    for shard in shards:
-        source.require(shard)
+    shards = [path.name for path in fetch_shards(source)]
     transformers.logging.disable_progress_bar()
     loader = getattr(transformers, _STAND_INS.get(kind, "AutoModelForCausalLM"))
     try:

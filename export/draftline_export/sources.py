@@ -13,7 +13,7 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
 from draftline.errors import ExportError
 from draftline.user_files import read_text
 
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -46,7 +46,7 @@ class Source:
         elif name.startswith((".", "/", "~")) or name.count("/") > 1 or self.folder.exists():
             raise ExportError(f"{name} is not a folder; give a checkpoint's folder or its Hub id")
         else:
-            self._download(_SMALL_FILES)
+            self._download(SMALL_FILES)
             self.revision = self.folder.name  # the commit
 
     def download_bytes(self, files: list[str]) -> int:
@@ -57,6 +57,16 @@ class Source:
                 url = hf_hub_url(self.name, name, revision=self.revision)
                 total += get_hf_file_metadata(url).size or 0
         return total
+
+    def has(self, name: str) -> bool:
+        if not self._absent([name]):
+            return (self.folder / name).is_file()
+        with self._explained_failures(name):
+            try:
+                get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.revision))
+            except (hub_errors.EntryNotFoundError, hub_errors.OfflineModeIsEnabled):
+                return False
+        return True
 
     def fetch(self, files: list[str]) -> None:
         if absent := self._absent(files):

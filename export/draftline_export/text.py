@@ -27,7 +27,7 @@ class TextFiles:
         self._special = {key: text for key, text in contents.items() if isinstance(text, str)}
         self.tokenizer = read_tokenizer(source, settings, list(self._special.values()))
         self._tokens = {index: token for token, index in self.tokenizer.get_vocab().items()}
-        self._end_tokens = self._find_end_tokens()
+        self.end_tokens = self._find_end_tokens()
 
     def check_pairs_with(self, draft: "TextFiles") -> None:
         """Ids that only one of the two defines are harmless: the draft never gets them right."""
@@ -44,7 +44,7 @@ class TextFiles:
         if self._template:
             (folder / _TEMPLATE).write_bytes(self._template.encode())
         template = _TEMPLATE if self._template else None
-        return TextInfo(_TOKENIZER, template, self._special, self._end_tokens)
+        return TextInfo(_TOKENIZER, template, self._special, self.end_tokens)
 
     def _find_template(self, settings: dict[str, Any]) -> str | None:
         if (path := self._source.folder / _TEMPLATE).is_file():

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from draftline.arrays import Floats
 from draftline.machine import usable_cores
-from draftline_export.checkpoint import Checkpoint
+from draftline_export.checkpoint import TensorReader
 from draftline_export.layers import Matrix, Norm, Tensor
 from draftline_export.quantize import Scheme, choose_scheme, quantize
 from draftline_export.rope import Rope
@@ -33,7 +33,7 @@ class Weights:
     def __init__(
         self,
         path: Path,
-        checkpoint: Checkpoint,
+        checkpoint: TensorReader,
         precision: str,
         advance: Callable[[int], None],
         importance: Callable[[Matrix], Floats] | None = None,

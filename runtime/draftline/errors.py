@@ -33,6 +33,10 @@ class ExportError(DraftlineError):
     """A recipe or checkpoint can't be exported."""
 
 
+class TrainingError(DraftlineError):
+    """A drafter can't be trained as asked."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest known one, or all of them."""
     choices = list(known)

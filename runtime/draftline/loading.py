@@ -10,6 +10,7 @@ from draftline.backends.settings import Settings
 from draftline.bundle import Bundle, open_bundle
 from draftline.decoding.decoder import Decoder
 from draftline.drafters import create_drafters
+from draftline.drafters.target_states import RecordedTarget
 from draftline.errors import OptionError
 from draftline.machine import usable_cores
 from draftline.pipeline import Pipeline
@@ -74,7 +75,8 @@ def choose_settings(
 def load_parts(bundle: Bundle, settings: Settings) -> Loaded:
     tokenizer = Tokenizer(bundle)
     backends = open_backends(bundle, settings)
-    decoder = Decoder(backends["target"], create_drafters(backends))
+    target = RecordedTarget(backends["target"], bundle.manifest.models["target"].taps)
+    decoder = Decoder(target, create_drafters(bundle, backends, target))
     path = bundle.folder / bundle.manifest.text.tokenizer
     vocabulary = Vocabulary(path, backends["target"].vocab_size, tokenizer.end_tokens)
     pipeline = Pipeline(tokenizer, decoder, backends, vocabulary)

@@ -1,15 +1,18 @@
 """The schema of a bundle's manifest.json, which engines/README.md documents."""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from draftline.errors import BundleError
+from draftline.head_format import KINDS
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
-_SIZES = ("vocab_size", "max_context", "layers", "kv_heads", "head_dim")
+_SIZES = ("vocab_size", "max_context")
+_HEAD_SIZES = ("depth", "max_rows")
+_CACHE_SIZES = ("layers", "kv_heads", "head_dim")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,18 @@ class ReferenceInfo:
 
 
 @dataclass(frozen=True)
+class HeadInfo:
+    kind: str
+    depth: int
+    """The most tokens that it drafts in a row."""
+    max_rows: int
+    block: int = 0
+    mask_token: int = 0
+    vocabulary: str | None = None
+    """The file that gives each logit's token."""
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     source: str
     revision: str | None
@@ -46,6 +61,18 @@ class ModelInfo:
     weights: str
     graphs: dict[str, GraphInfo]
     reference: ReferenceInfo
+    taps: list[int] = field(default_factory=list)
+    """The depths of the target's residual stream that a target returns, or that a head reads."""
+    states_in: int = 0
+    states_out: int = 0
+    head: HeadInfo | None = None
+
+    def max_rows(self, max_draft: int) -> int:
+        return self.head.max_rows if self.head else max_draft + 1
+
+    def files(self) -> set[str]:
+        names = {self.weights, self.reference.file, self.head.vocabulary if self.head else None}
+        return {name for name in names if name} | {graph.file for graph in self.graphs.values()}
 
 
 @dataclass(frozen=True)
@@ -64,7 +91,7 @@ class Manifest:
     max_draft: int
     text: TextInfo
     models: dict[str, ModelInfo]
-    """By role: "target", and optionally "draft"."""
+    """By role: "target", and optionally "draft" and heads."""
     files: dict[str, FileInfo]
 
     def to_json(self) -> str:
@@ -73,8 +100,7 @@ class Manifest:
     def named_files(self) -> set[str]:
         names = {self.text.tokenizer, self.text.chat_template}
         for model in self.models.values():
-            names |= {model.weights, model.reference.file}
-            names |= {graph.file for graph in model.graphs.values()}
+            names |= model.files()
         return {name for name in names if name is not None}
 
 
@@ -96,11 +122,22 @@ def parse_manifest(content: bytes) -> Manifest:
     for role, model in manifest.models.items():
         if not model.graphs:
             raise BundleError(f"models.{role} has no graph")
-        counts |= {f"models.{role}.{name}": getattr(model, name) for name in _SIZES}
+        sizes = _SIZES if model.head and not model.layers else _SIZES + _CACHE_SIZES
+        counts |= {f"models.{role}.{name}": getattr(model, name) for name in sizes}
+        if model.head:
+            _check_head(role, model.head, model.taps, manifest.models["target"])
+            counts |= {f"models.{role}.head.{n}": getattr(model.head, n) for n in _HEAD_SIZES}
     for name, count in counts.items():
         if count < 1:
             raise BundleError(f"{name} must be positive, not {count}")
     return manifest
+
+
+def _check_head(role: str, head: HeadInfo, taps: list[int], target: ModelInfo) -> None:
+    if head.kind not in KINDS:
+        raise BundleError(f"models.{role} is a head of the kind '{head.kind}'; upgrade Draftline")
+    if not set(taps) <= set(target.taps):
+        raise BundleError(f"models.{role} reads states that models.target doesn't return")
 
 
 def _convert(value: Any, kind: Any, where: str) -> Any:
@@ -117,10 +154,10 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     if origin is dict:
         return {key: _convert(item, arguments[1], prefix + key) for key, item in value.items()}
     if isinstance(kind, type) and is_dataclass(kind):
-        for field in fields(kind):
-            required = field.default is MISSING and field.default_factory is MISSING
-            if required and field.name not in value:
-                raise BundleError(f"{prefix}{field.name} is missing")
+        for entry in fields(kind):
+            required = entry.default is MISSING and entry.default_factory is MISSING
+            if required and entry.name not in value:
+                raise BundleError(f"{prefix}{entry.name} is missing")
         hints = get_type_hints(kind)
         return kind(**{k: _convert(value[k], hints[k], prefix + k) for k in hints if k in value})
     return value

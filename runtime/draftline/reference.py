@@ -29,6 +29,8 @@ class Reference:
     tokens: Ids
     top_ids: Ids
     top_logprobs: Floats
+    states: Floats | None = None
+    """What a head read beside the tokens, all in one pass."""
 
     @classmethod
     def from_logits(cls, tokens: list[int], logits: Floats) -> "Reference":
@@ -40,12 +42,13 @@ class Reference:
     def read(cls, path: Path) -> "Reference":
         try:
             with np.load(path) as arrays:
-                return cls(arrays["tokens"], arrays["top_ids"], arrays["top_logprobs"])
+                best = (arrays["top_ids"], arrays["top_logprobs"])
+                return cls(arrays["tokens"], *best, arrays.get("states"))
         except (BadZipFile, KeyError, OSError, ValueError) as error:
             raise BundleError(f"can't read {path}: {error}") from error
 
     def write(self, path: Path) -> None:
-        np.savez(path, tokens=self.tokens, top_ids=self.top_ids, top_logprobs=self.top_logprobs)
+        np.savez(path, **{name: array for name, array in vars(self).items() if array is not None})
 
     def distance_of(self, backend: Backend, *, winding: bool = False) -> Distance:
         """The tokens outside the reference's best count as one, so this KL is a lower bound.
@@ -53,10 +56,17 @@ class Reference:
         `winding` takes the backend's other paths: it prefills a part, and runs the rest as trees.
         """
         end = min(len(self.tokens), backend.max_context)
-        first = end // 4 if winding else 0
+        tokens = self.tokens[:end].tolist()
+        if self.states is not None:
+            backend.states[:end] = self.states
+            return self.distance_from(sequence_logits(backend, tokens))
+        first, decoys = end // 4 if winding else 0, winding and backend.supports_trees
+        return self.distance_from(sequence_logits(backend, tokens, first, decoys=decoys), first)
+
+    def distance_from(self, logits: Floats, first: int = 0) -> Distance:
+        """`logits` are those after the tokens from `first` on."""
+        logprobs, end = log_softmax(logits), first + len(logits)
         ids, expected = self.top_ids[first:end], self.top_logprobs[first:end]
-        tokens, decoys = self.tokens[:end].tolist(), winding and backend.supports_trees
-        logprobs = log_softmax(sequence_logits(backend, tokens, first, decoys=decoys))
         actual = np.take_along_axis(logprobs, ids, axis=1)
         kl = mean_kl(_with_rest(expected), _with_rest(actual))
         return Distance(kl, float(np.mean(logprobs.argmax(axis=1) == ids[:, 0])), end - first)

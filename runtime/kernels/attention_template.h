@@ -125,6 +125,8 @@ INLINE void weigh_columns(const Attention *a, const uint16_t *values, const Quer
     }
 }
 
+INLINE int64_t last_seen(const Attention *a, int64_t row) { return a->sees_all ? a->rows - 1 : row; }
+
 INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_head, int64_t first, const int count,
                         float *scratch) {
     const int64_t dim = a->head_dim, group = a->heads / a->kv_heads, stride = score_stride(a);
@@ -136,19 +138,19 @@ INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_he
         const int64_t row = (first + q) / group, head = kv_head * group + (first + q) % group;
         normalize_and_rotate(a, head_of(a, row, head), a->query_norm, a->past + depths[row], a->scale, rotated + q * dim);
     }
-    score_keys(a, keys, values, rotated, count, a->past + (first + count - 1) / group + 1, scores);
+    score_keys(a, keys, values, rotated, count, a->past + last_seen(a, (first + count - 1) / group) + 1, scores);
 
     Query queries[QUERY_TILE];
     Shared shared = {0, a->past + a->rows};
     for (int q = 0; q < count; q++) {
         const int64_t row = (first + q) / group, head = kv_head * group + (first + q) % group;
-        const int64_t length = a->past + depths[row] + 1, start = window_start(a, length);
+        const int64_t last = last_seen(a, row), length = a->past + depths[last] + 1, start = window_start(a, length);
         int32_t *path = paths + q * a->rows;
         float *weights = scores + q * stride;
-        for (int32_t node = row; node >= 0; node = a->parents[node]) path[depths[node]] = node;
+        for (int32_t node = last; node >= 0; node = a->parents[node]) path[depths[node]] = node;
         int64_t in_place = 0;
-        while (in_place <= depths[row] && path[in_place] == in_place) in_place++;
-        for (int64_t depth = in_place; depth <= depths[row]; depth++)
+        while (in_place <= depths[last] && path[in_place] == in_place) in_place++;
+        for (int64_t depth = in_place; depth <= depths[last]; depth++)
             weights[a->past + depth] = weights[a->past + path[depth]];
         shared = (Shared){MAX(shared.start, start), MIN(shared.end, a->past + in_place)};
         const float total = exponentiate(weights + start, length - start);

@@ -70,6 +70,7 @@ typedef struct {
     int64_t heads, kv_heads, head_dim, capacity, rows, past;
     int64_t frequencies; /* the width of cos and sin, which turn twice as many values of a head */
     int64_t window;      /* the positions that a row sees, itself included; 0 for all */
+    bool sees_all;       /* the rows are one chain, and each sees all of it */
     float scale, epsilon;
     const float *qkv, *cos, *sin, *query_norm, *key_norm;
     const int32_t *parents; /* an earlier row, or -1 */

@@ -1,4 +1,4 @@
-/* Registers Linear and Attention as ONNX Runtime operators, and checks their tensors. */
+/* Registers Linear, Attention and BlockAttention as ONNX Runtime operators, and checks their tensors. */
 #include <stdlib.h>
 
 #include "kernels.h"
@@ -58,6 +58,7 @@ typedef struct {
     const InstructionSet *set;
     MatrixShape shape;
     int64_t layer, heads, window;
+    bool sees_all;
     float epsilon, scale;
 } Kernel;
 
@@ -96,6 +97,11 @@ static void *read_attention_attributes(const void *info, Kernel *k) {
     return ort.KernelInfoGetAttribute_float(info, "scale", &k->scale);
 }
 
+static void *read_block_attention_attributes(const void *info, Kernel *k) {
+    k->sees_all = true;
+    return read_attention_attributes(info, k);
+}
+
 /* Writes the new rows into its `keys` and `values` inputs, which the backend binds to its own buffers. */
 static void *compute_attention(void *kernel, void *context) {
     const Kernel *k = kernel;
@@ -118,7 +124,8 @@ static void *compute_attention(void *kernel, void *context) {
             "a head's norm must be [head_dim]");
     Attention attention = {
         .heads = k->heads, .kv_heads = kv_heads, .head_dim = dim, .capacity = capacity, .rows = rows, .past = start,
-        .frequencies = cos.dims[1], .window = k->window, .scale = k->scale, .epsilon = k->epsilon,
+        .frequencies = cos.dims[1], .window = k->window, .sees_all = k->sees_all,
+        .scale = k->scale, .epsilon = k->epsilon,
         .qkv = qkv.data, .cos = cos.data, .sin = sin.data, .query_norm = query_norm.data, .key_norm = key_norm.data,
         .parents = parents.data, .keys = (uint16_t *)keys.data + layer, .values = (uint16_t *)values.data + layer};
     TRY(create_output(context, rows, k->heads * dim, &attention.y));
@@ -159,12 +166,15 @@ static void *create_kernel(const CustomOp *op, const void *api, const void *info
      .GetOutputCharacteristic = output_port, .CreateKernelV2 = create_kernel, .KernelComputeV2 = compute,    \
      .KernelDestroy = free}
 
+#define ATTENTION_INPUTS                                                                                     \
+    {TENSOR_FLOAT, TENSOR_INT32, TENSOR_INT32, TENSOR_FLOAT16, TENSOR_FLOAT16, TENSOR_FLOAT, TENSOR_FLOAT,   \
+     TENSOR_FLOAT, TENSOR_FLOAT}
+
 static const Operator operators[] = {
     {CUSTOM_OP(compute_linear), "Linear", read_linear_attributes, 2, 5,
      {TENSOR_FLOAT, TENSOR_UINT8, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
-    {CUSTOM_OP(compute_attention), "Attention", read_attention_attributes, 5, 9,
-     {TENSOR_FLOAT, TENSOR_INT32, TENSOR_INT32, TENSOR_FLOAT16, TENSOR_FLOAT16, TENSOR_FLOAT, TENSOR_FLOAT,
-      TENSOR_FLOAT, TENSOR_FLOAT}},
+    {CUSTOM_OP(compute_attention), "Attention", read_attention_attributes, 5, 9, ATTENTION_INPUTS},
+    {CUSTOM_OP(compute_attention), "BlockAttention", read_block_attention_attributes, 5, 9, ATTENTION_INPUTS},
 };
 
 EXPORT void *RegisterCustomOps(void *options, const ApiBase *base) {

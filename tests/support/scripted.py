@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from draftline.backends.host_logits import HostLogits
+from draftline.decoding.cached_model import CachedModel
 from draftline.decoding.decoder import Decoder
 from draftline.pipeline import Pipeline
 
@@ -139,4 +140,5 @@ def byte_pipeline(target, drafters=()):
         decode=lambda ids: bytes(token for token in ids if token < END).decode(errors="replace"),
         end_tokens={END},
     )
-    return Pipeline(tokenizer, Decoder(target, drafters, target.clock), {"target": target})
+    decoder = Decoder(CachedModel(target), drafters, target.clock)
+    return Pipeline(tokenizer, decoder, {"target": target})

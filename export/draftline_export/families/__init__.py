@@ -52,5 +52,9 @@ def read_config(source: Source) -> Config:
 def describe(source: Source, context: int | None = None) -> Architecture:
     """`context` is the max_context that was asked for, if any."""
     config = read_config(source)
-    name = config.get("model_type", str)
+    if (name := config.get("model_type", str)) not in FAMILIES:
+        raise config.error(
+            f"heads and training need one of Draftline's own families ({', '.join(FAMILIES)}), "
+            f"not '{name}'"
+        )
     return FAMILIES[name](config, context).describe(name)

@@ -43,15 +43,7 @@ class Llama:
         config = self.config
         config.expect("architectures", *([known] for known in self.classes))
         config.expect("is_causal", True)
-        for key in _NOT_IMPLEMENTED:
-            config.expect(key, False, {})
-        self.check_activation()
-        if self.heads % self.kv_heads:
-            raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
-        if self.head_dim % _VECTOR:
-            raise config.error(
-                f"head_dim = {self.head_dim} is not supported, only multiples of {_VECTOR}"
-            )
+        self.check()
         tied = config.get("tie_word_embeddings", bool, False)
         embedding = self._table("model.embed_tokens", "lm_head.weight" if tied else None)
         return Architecture(
@@ -62,6 +54,19 @@ class Llama:
             final_norm=self.norm("model.norm"),
             head=embedding if tied else self._table("lm_head"),
         )
+
+    def check(self) -> None:
+        """Refuses a config whose blocks would differ from those described here."""
+        config = self.config
+        for key in _NOT_IMPLEMENTED:
+            config.expect(key, False, {})
+        self.check_activation()
+        if self.heads % self.kv_heads:
+            raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_dim % _VECTOR:
+            raise config.error(
+                f"head_dim = {self.head_dim} is not supported, only multiples of {_VECTOR}"
+            )
 
     def check_activation(self) -> None:
         self.config.expect("hidden_act", "silu", "swish")

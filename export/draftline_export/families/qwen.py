@@ -32,7 +32,7 @@ class Qwen2(Llama):
 
 
 class MiMo(Qwen2):
-    """Qwen2, plus layers that predict further tokens. They play no part in its text."""
+    """Qwen2, plus an MTP module, which is a head and plays no part in its text."""
 
     classes = ("MiMoForCausalLM",)
 

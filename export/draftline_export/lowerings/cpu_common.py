@@ -3,19 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from draftline_export.graph import Graph
 from draftline_export.layers import Matrix, Norm
-from draftline_export.weights import Weights
+from draftline_export.lowerings.graph_common import GraphLowering
 
 
-class CpuLowering:
-    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
-        self._graph = graph
-        self._weights = weights
-        self._max_context = max_context
-        self._tokens = graph.input("tokens", ir.DataType.INT32, ["rows"])
-        self._wanted = graph.input("wanted", ir.DataType.INT32, ["wanted"])
-
+class CpuLowering(GraphLowering):
     def embed(self, table: Matrix, scale: float) -> ir.Value:
         graph = self._graph
         if self._weights.is_quantized:
@@ -24,13 +16,7 @@ class CpuLowering:
             rows = graph.op("Gather", self._weights.dense(table), self._tokens)
         return rows if scale == 1 else graph.op("Mul", rows, graph.constant(scale, np.float32))
 
-    def add_normalized(self, x: ir.Value, norm: Norm, residual: ir.Value) -> ir.Value:
-        return self._graph.op("Add", residual, self._normalize(x, norm))
-
-    def wanted_rows(self, x: ir.Value) -> ir.Value:
-        return self._graph.op("Gather", x, self._wanted)
-
-    def _normalize(self, x: ir.Value, norm: Norm | None) -> ir.Value:
+    def normalize(self, x: ir.Value, norm: Norm | None) -> ir.Value:
         if norm is None:
             return x
         gain = self._weights.gain(norm)

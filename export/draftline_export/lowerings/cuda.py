@@ -6,13 +6,14 @@ import onnx_ir as ir
 from draftline.backends.gpu.format import WINDOW_KEY, cache_names, updated
 from draftline_export.gpu_weights import half_scales
 from draftline_export.graph import Graph
-from draftline_export.layers import Architecture, Attention, Matrix
+from draftline_export.layers import Attention, Matrix, Network
+from draftline_export.lowerings.block_attention import attend_to_all, rotate
 from draftline_export.lowerings.gpu_common import HALF, INT32, GpuLowering
 from draftline_export.rope import Rope
 from draftline_export.weights import Weights
 
 
-def build_cuda_graphs(model: Architecture, weights: Weights, max_context: int) -> dict[str, Graph]:
+def build_cuda_graphs(model: Network, weights: Weights, max_context: int) -> dict[str, Graph]:
     # The CUDA provider gets new opsets late, and runs an operator that it lacks on the CPU.
     graph = Graph({"": 20, "com.microsoft": 1})
     return {"cuda": _CudaLowering(graph, weights, max_context).lower(model)}
@@ -34,6 +35,7 @@ class _CudaLowering(GpuLowering):
             self._reshape(self._cast(part, HALF), 1, -1, count * head_dim)
             for part, count in zip(self._split_heads(qkv, attention), counts, strict=True)
         )
+        queries = self._rotate(queries, attention.heads, attention.rope)
         window = -1
         if attention.window and attention.window < self._max_context:
             window = attention.window
@@ -42,7 +44,7 @@ class _CudaLowering(GpuLowering):
         y, *caches = graph.multi_op(
             "com.microsoft::GroupQueryAttention",
             3,
-            self._rotate(queries, attention.heads, attention.rope),
+            queries,
             self._rotate(keys, attention.kv_heads, attention.rope),
             values,
             *(graph.input(name, HALF, shape) for name in cache_names(layer)),
@@ -55,20 +57,14 @@ class _CudaLowering(GpuLowering):
         )
         for cache, name in zip(caches, cache_names(layer), strict=True):
             graph.output(cache, updated(name), HALF, shape)
+        if not attention.causal:
+            return attend_to_all(graph, attention, queries, caches, (0, self._length), HALF)
         return self._reshape(y, -1, attention.heads * head_dim)
 
     def _rotate(self, x: ir.Value, heads: int, rope: Rope | None) -> ir.Value:
         """Apart from the attention, whose own rotation takes only multiples of 16 values."""
-        if rope is None:
-            return x
-        return self._op(
-            "com.microsoft::RotaryEmbedding",
-            x,
-            self._positions,
-            *self._weights.rope(rope, self._max_context, np.float16),
-            num_heads=heads,
-            rotary_embedding_dim=2 * len(rope.frequencies),
-        )
+        tables = self._weights.rope(rope, self._max_context, np.float16) if rope else []
+        return rotate(self._graph, x, heads, self._positions, tables)
 
     def _multiply_quantized(self, x: ir.Value, matrix: Matrix) -> ir.Value:
         stored = self._weights.quantized(matrix)

@@ -3,15 +3,19 @@
 import numpy as np
 
 from draftline.arrays import Floats, softmax
-from draftline_export.checkpoint import Checkpoint
+from draftline_export.checkpoint import TensorReader
 from draftline_export.layers import Activation, Attention, Matrix, Norm
 from draftline_export.rope import Rope
 
 
 class EagerLowering:
-    def __init__(self, checkpoint: Checkpoint, tokens: list[int]) -> None:
+    def __init__(
+        self, checkpoint: TensorReader, tokens: list[int], states: Floats | None = None
+    ) -> None:
         self._checkpoint = checkpoint
         self._tokens = np.array(tokens)
+        self._states = states
+        self.residuals: dict[int, Floats] = {}
 
     def embed(self, table: Matrix, scale: float) -> Floats:
         x, start = np.empty((len(self._tokens), table.inputs), np.float32), 0
@@ -24,7 +28,7 @@ class EagerLowering:
     def linear(
         self, x: Floats, matrix: Matrix, *, norm: Norm | None = None, residual: Floats | None = None
     ) -> Floats:
-        x = self._normalize(x, norm)
+        x = self.normalize(x, norm)
         y = np.hstack([x @ piece.T for piece in self._checkpoint.matrix_pieces(matrix)])
         if matrix.biases:
             y += self._checkpoint.read(*matrix.biases)
@@ -39,27 +43,51 @@ class EagerLowering:
         return gated
 
     def add_normalized(self, x: Floats, norm: Norm, residual: Floats) -> Floats:
-        return residual + self._normalize(x, norm)
+        return residual + self.normalize(x, norm)
 
     def attention(self, qkv: Floats, attention: Attention, layer: int) -> Floats:
         rows, heads, kv_heads = len(qkv), attention.heads, attention.kv_heads
         by_head = qkv.reshape(rows, -1, attention.head_dim).swapaxes(0, 1)
         queries, keys, values = np.split(by_head, [heads, heads + kv_heads])
-        queries = _rotate(self._normalize(queries, attention.query_norm), attention.rope)
-        keys = _rotate(self._normalize(keys, attention.key_norm), attention.rope)
+        queries = _rotate(self.normalize(queries, attention.query_norm), attention.rope)
+        keys = _rotate(self.normalize(keys, attention.key_norm), attention.rope)
         keys, values = (np.repeat(x, heads // kv_heads, axis=0) for x in (keys, values))
         scores = queries @ keys.swapaxes(1, 2) * attention.scale
         visible = np.tri(rows, dtype=bool) & ~np.tri(
             rows, k=-(attention.window or rows), dtype=bool
         )
-        weights = softmax(np.where(visible, scores, -np.inf))
+        weights = softmax(np.where(visible, scores, -np.inf) if attention.causal else scores)
         y: Floats = (weights @ values).swapaxes(0, 1).reshape(rows, -1)
         return y
 
     def wanted_rows(self, x: Floats) -> Floats:
         return x
 
-    def _normalize(self, x: Floats, norm: Norm | None) -> Floats:
+    def mark_residual(self, x: Floats, depth: int) -> None:
+        self.residuals[depth] = x
+
+    def states(self, width: int) -> Floats:
+        return np.reshape(np.asarray(self._states), (len(self._tokens), width))
+
+    def emit(self, x: Floats, width: int) -> None:
+        """A reference holds only logits."""
+
+    def columns(self, x: Floats, start: int, end: int) -> Floats:
+        return x[:, start:end]
+
+    def join(self, *parts: Floats) -> Floats:
+        return np.hstack(parts)
+
+    def add(self, x: Floats, y: Floats) -> Floats:
+        return x + y
+
+    def multiply(self, x: Floats, factor: Floats | float) -> Floats:
+        return x * factor
+
+    def silu(self, x: Floats) -> Floats:
+        return x * (0.5 + 0.5 * np.tanh(x / 2))
+
+    def normalize(self, x: Floats, norm: Norm | None) -> Floats:
         if norm is None:
             return x
         root_mean_square = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.epsilon)

@@ -4,7 +4,7 @@ Matrix products and the cache are in float16. The residual stream and the norms 
 because squares of real activations overflow float16.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,14 @@ import onnx_ir as ir
 from draftline.backends.gpu.format import top_count
 from draftline_export.gpu_weights import half_matrix
 from draftline_export.graph import Graph
-from draftline_export.layers import Activation, Architecture, Attention, Matrix, Norm
-from draftline_export.weights import Weights
+from draftline_export.layers import Activation, Attention, Matrix, Network, Norm
+from draftline_export.lowerings.graph_common import GraphLowering
 
 FLOAT, HALF, INT32 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32
 
 
-class GpuLowering(ABC):
-    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
-        self._graph = graph
-        self._op = graph.op
-        self._weights = weights
-        self._max_context = max_context
-        self._tokens = graph.input("tokens", INT32, ["rows"])
-        self._wanted = graph.input("wanted", INT32, ["wanted"])
-
-    def lower(self, model: Architecture) -> Graph:
+class GpuLowering(GraphLowering):
+    def lower(self, model: Network) -> Graph:
         """Beside the logits, the graph returns a summary that is small enough to cross the bus."""
         graph, op, count = self._graph, self._op, top_count(model.head.outputs)
         logits = self._cast(model.logits(self), FLOAT)
@@ -54,7 +46,7 @@ class GpuLowering(ABC):
         norm: Norm | None = None,
         residual: ir.Value | None = None,
     ) -> ir.Value:
-        x = self._cast(self._normalize(x, norm), HALF)
+        x = self._cast(self.normalize(x, norm), HALF)
         if self._weights.is_quantized:
             y = self._multiply_quantized(x, matrix)
         else:
@@ -75,12 +67,6 @@ class GpuLowering(ABC):
             return op("Mul", op("Gelu", gate, approximate="tanh"), up)
         return op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
 
-    def add_normalized(self, x: ir.Value, norm: Norm, residual: ir.Value) -> ir.Value:
-        return self._op("Add", residual, self._normalize(x, norm))
-
-    def wanted_rows(self, x: ir.Value) -> ir.Value:
-        return self._op("Gather", x, self._wanted)
-
     @abstractmethod
     def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value: ...
 
@@ -90,7 +76,7 @@ class GpuLowering(ABC):
     @abstractmethod
     def _rms_norm(self, x: ir.Value, gain: ir.ExternalTensor, epsilon: float) -> ir.Value: ...
 
-    def _normalize(self, x: ir.Value, norm: Norm | None) -> ir.Value:
+    def normalize(self, x: ir.Value, norm: Norm | None) -> ir.Value:
         if norm is None:
             return x
         return self._rms_norm(self._cast(x, FLOAT), self._weights.gain(norm), norm.epsilon)
@@ -101,7 +87,10 @@ class GpuLowering(ABC):
         heads = self._reshape(qkv, -1, sum(counts), attention.head_dim)
         parts = self._graph.multi_op("Split", 3, heads, self._ints(*counts), axis=1)
         norms = (attention.query_norm, attention.key_norm, None)
-        return [self._normalize(part, norm) for part, norm in zip(parts, norms, strict=True)]
+        return [self.normalize(part, norm) for part, norm in zip(parts, norms, strict=True)]
+
+    def _single(self, x: ir.Value) -> ir.Value:
+        return self._cast(x, FLOAT)
 
     def _cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
         """Both runtimes drop a cast that turns out to change nothing."""

@@ -5,13 +5,14 @@ each lies in the weights file.
 """
 
 import json
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
 
 from draftline.kernel_format import KEY_BLOCK, MATRIX_TABLE_KEY, MAX_HEAD_DIM
 from draftline_export.graph import Graph
-from draftline_export.layers import Activation, Architecture, Attention, Matrix, Norm
+from draftline_export.layers import Activation, Attention, Matrix, Network, Norm
 from draftline_export.lowerings.cpu_common import CpuLowering
 from draftline_export.weights import Weights
 
@@ -19,11 +20,11 @@ INT32, HALF = ir.DataType.INT32, ir.DataType.FLOAT16
 _GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
-def kernels_can_run(model: Architecture, weights: Weights) -> bool:
-    return weights.is_quantized and model.blocks[0].attention.head_dim <= MAX_HEAD_DIM
+def kernels_can_run(model: Network, weights: Weights) -> bool:
+    return weights.is_quantized and all(b.attention.head_dim <= MAX_HEAD_DIM for b in model.blocks)
 
 
-def build_kernel_graph(model: Architecture, weights: Weights, max_context: int) -> Graph:
+def build_kernel_graph(model: Network, weights: Weights, max_context: int) -> Graph:
     graph = Graph({"": 21, "draftline": 1})
     lowering = _KernelLowering(graph, model, weights, max_context)
     graph.output(
@@ -34,19 +35,10 @@ def build_kernel_graph(model: Architecture, weights: Weights, max_context: int) 
 
 
 class _KernelLowering(CpuLowering):
-    def __init__(
-        self, graph: Graph, model: Architecture, weights: Weights, max_context: int
-    ) -> None:
+    def __init__(self, graph: Graph, model: Network, weights: Weights, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
         self.matrices: list[dict[str, Any]] = []
-        attention = model.blocks[0].attention
-        heads = (len(model.blocks), attention.kv_heads)
-        self._attention_inputs = (
-            graph.input("parents", INT32, ["rows"]),
-            graph.input("past", INT32, [1]),
-            graph.input("keys", HALF, [*heads, "key_blocks", attention.head_dim, KEY_BLOCK]),
-            graph.input("values", HALF, [*heads, "capacity", attention.head_dim]),
-        )
+        self._blocks = model.blocks
 
     def linear(
         self,
@@ -87,7 +79,7 @@ class _KernelLowering(CpuLowering):
     def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
         rope, norms = attention.rope, (attention.query_norm, attention.key_norm)
         return self._graph.op(
-            "draftline::Attention",
+            "draftline::Attention" if attention.causal else "draftline::BlockAttention",
             qkv,
             *self._attention_inputs,
             *(self._weights.rope(rope, self._max_context) if rope else (None, None)),
@@ -97,4 +89,15 @@ class _KernelLowering(CpuLowering):
             layer=layer,
             heads=attention.heads,
             scale=attention.scale,
+        )
+
+    @cached_property
+    def _attention_inputs(self) -> tuple[ir.Value, ...]:
+        graph, attention = self._graph, self._blocks[0].attention
+        heads = (len(self._blocks), attention.kv_heads)
+        return (
+            graph.input("parents", INT32, ["rows"]),
+            graph.input("past", INT32, [1]),
+            graph.input("keys", HALF, [*heads, "key_blocks", attention.head_dim, KEY_BLOCK]),
+            graph.input("values", HALF, [*heads, "capacity", attention.head_dim]),
         )

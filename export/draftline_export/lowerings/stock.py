@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from draftline.stock_format import blank_positions
 from draftline_export.graph import Graph
-from draftline_export.layers import Activation, Architecture, Attention, Matrix, Norm
+from draftline_export.layers import Activation, Attention, Matrix, Network, Norm
+from draftline_export.lowerings.block_attention import attend_to_all, rotate
 from draftline_export.lowerings.cpu_common import CpuLowering
 from draftline_export.quantize import Scheme
 from draftline_export.weights import Weights
@@ -18,9 +19,9 @@ _INT8_ACTIVATIONS = 4
 _HIDDEN = -(2.0**100)
 
 
-def build_stock_graph(model: Architecture, weights: Weights, max_context: int) -> Graph:
+def build_stock_graph(model: Network, weights: Weights, max_context: int) -> Graph:
     graph = Graph({"": 21, "com.microsoft": 1})
-    blanks = blank_positions(model.blocks[0].attention.head_dim)
+    blanks = blank_positions(model.blocks[0].attention.head_dim) if model.blocks else 0
     logits = model.logits(_StockLowering(graph, weights, max_context, blanks))
     graph.output(logits, "logits", FLOAT, ["wanted", model.head.outputs])
     return graph
@@ -56,7 +57,7 @@ class _StockLowering(CpuLowering):
         residual: ir.Value | None = None,
     ) -> ir.Value:
         op = self._graph.op
-        y = self._multiply(self._normalize(x, norm), matrix)
+        y = self._multiply(self.normalize(x, norm), matrix)
         if matrix.biases:
             y = op("Add", y, self._weights.vector(*matrix.biases))
         return y if residual is None else op("Add", residual, y)
@@ -75,21 +76,23 @@ class _StockLowering(CpuLowering):
         graph, batch_axis = self._graph, self._graph.constant([0])
         if attention.query_norm or attention.key_norm:
             qkv = self._normalize_heads(qkv, attention)
-        rope = attention.rope
+        rope, positions = attention.rope, self._max_context + self._blanks
+        tables = self._weights.rope(rope, positions) if rope else []
+        qkv = graph.op("Unsqueeze", qkv, batch_axis)
         # A sink that takes no weight keeps the operator from tiling the keys, in short last tiles.
         sinks = [_HIDDEN] * attention.heads
         shape = (1, attention.kv_heads, "capacity", attention.head_dim)
         y, keys, values = graph.multi_op(
             "com.microsoft::GroupQueryAttention",
             3,
-            graph.op("Unsqueeze", qkv, batch_axis),
+            qkv,
             None,
             None,
             graph.input(f"past_keys.{layer}", FLOAT, shape),
             graph.input(f"past_values.{layer}", FLOAT, shape),
             self._last_position,
             self._length,
-            *(self._weights.rope(rope, self._max_context + self._blanks) if rope else (None, None)),
+            *(tables or (None, None)),
             self._positions if self._blanks else None,
             self._bias(attention.window),
             graph.constant(sinks, np.float32) if self._blanks else None,
@@ -100,7 +103,12 @@ class _StockLowering(CpuLowering):
         )
         graph.output(keys, f"present_keys.{layer}", FLOAT, shape)
         graph.output(values, f"present_values.{layer}", FLOAT, shape)
-        return graph.op("Squeeze", y, batch_axis)
+        if attention.causal:
+            return graph.op("Squeeze", y, batch_axis)
+        queries = self.columns(qkv, 0, attention.heads * attention.head_dim)
+        queries = rotate(graph, queries, attention.heads, self._positions, tables)
+        span = (self._blanks, self._length)
+        return attend_to_all(graph, attention, queries, (keys, values), span, FLOAT)
 
     def _bias(self, window: int | None) -> ir.Value | None:
         """Hides the blank positions, and those before the window. The operator's own
@@ -134,8 +142,8 @@ class _StockLowering(CpuLowering):
         heads = op("Reshape", qkv, constant([0, -1, attention.head_dim]))
         counts = constant([attention.heads, attention.kv_heads, attention.kv_heads])
         queries, keys, values = self._graph.multi_op("Split", 3, heads, counts, axis=1)
-        queries = self._normalize(queries, attention.query_norm)
-        keys = self._normalize(keys, attention.key_norm)
+        queries = self.normalize(queries, attention.query_norm)
+        keys = self.normalize(keys, attention.key_norm)
         return op("Flatten", op("Concat", queries, keys, values, axis=1))
 
     def _multiply(self, x: ir.Value, matrix: Matrix) -> ir.Value:

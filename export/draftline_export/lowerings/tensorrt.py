@@ -5,7 +5,7 @@ import onnx_ir as ir
 from draftline.backends.gpu.format import FUSED, PORTABLE, cache_capacity, cache_names, updated
 from draftline_export.gpu_weights import symmetric_matrix
 from draftline_export.graph import Graph
-from draftline_export.layers import Architecture, Attention, Matrix
+from draftline_export.layers import Attention, Matrix, Network
 from draftline_export.lowerings.gpu_common import FLOAT, HALF, GpuLowering
 from draftline_export.lowerings.tree_masks import TreeMasks
 from draftline_export.rope import Rope
@@ -14,20 +14,18 @@ from draftline_export.weights import Weights
 _TO_THE_END = 2**31 - 1
 
 
-def build_tensorrt_graphs(
-    model: Architecture, weights: Weights, max_context: int
-) -> dict[str, Graph]:
+def build_tensorrt_graphs(model: Network, weights: Weights, max_context: int) -> dict[str, Graph]:
     oldest = 21 if weights.precision == "int4" else 20  # ONNX gained int4 in 21
     return {
-        PORTABLE: _PortableLowering(Graph({"": oldest}), weights, max_context).lower(model),
-        FUSED: _FusedLowering(Graph({"": 24}), weights, max_context).lower(model),
+        PORTABLE: _PortableLowering(Graph({"": oldest}), model, weights, max_context).lower(model),
+        FUSED: _FusedLowering(Graph({"": 24}), model, weights, max_context).lower(model),
     }
 
 
 class _TensorRtLowering(GpuLowering):
-    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
+    def __init__(self, graph: Graph, model: Network, weights: Weights, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
-        self._tree = TreeMasks(graph)
+        self._tree = TreeMasks(graph, all(block.attention.causal for block in model.blocks))
         self._masks: dict[int | None, ir.Value] = {}
         self._angles: dict[Rope, list[ir.Value]] = {}
 
@@ -68,12 +66,15 @@ class _PortableLowering(_TensorRtLowering):
     A cache is [positions, heads, head_dim], so any number of its first positions is contiguous.
     """
 
-    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
-        super().__init__(graph, weights, max_context)
+    def __init__(self, graph: Graph, model: Network, weights: Weights, max_context: int) -> None:
+        super().__init__(graph, model, weights, max_context)
         self._new_rows: list[ir.Value] = []
 
-    def lower(self, model: Architecture) -> Graph:
-        graph, attention = super().lower(model), model.blocks[0].attention
+    def lower(self, model: Network) -> Graph:
+        graph = super().lower(model)
+        if not model.blocks:
+            return graph
+        attention = model.blocks[0].attention
         shape = (len(self._new_rows), "rows", attention.kv_heads, attention.head_dim)
         stacked = [self._op("Unsqueeze", rows, self._ints(0)) for rows in self._new_rows]
         graph.output(self._op("Concat", *stacked, axis=0), "new_rows", HALF, shape)

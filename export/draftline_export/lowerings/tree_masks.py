@@ -11,11 +11,14 @@ _INT32 = ir.DataType.INT32
 class TreeMasks:
     """A window counts logical positions, which in a tree differ from places in the cache."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, causal: bool) -> None:
         self._graph = graph
         self.start = graph.input("start", _INT32, [1])
         self._depths = graph.input("depths", _INT32, ["rows"])
         self._ancestors = graph.input("ancestors", _INT32, ["rows", "rows"])
+        if not causal:  # a row sees its descendants too, and padding still sees only itself
+            descendants = graph.op("Transpose", self._ancestors, perm=[1, 0])
+            self._ancestors = graph.op("Add", self._ancestors, descendants)
         # 0, 1, 2 and so on. Its length is how much of the cache a pass reads.
         self._places = graph.input("places", _INT32, ["span"])
         self.positions = graph.op("Add", self.start, self._depths)

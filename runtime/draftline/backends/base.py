@@ -37,6 +37,10 @@ class Backend(Protocol):
     max_rows: int
     """The most tokens that `verify` takes."""
     supports_trees: bool
+    states: Floats
+    """A head's inputs, which the caller fills before a pass, a row for each token."""
+    hidden: Floats
+    """The states that the last pass returned, a row for each token. Often it has no columns."""
 
     def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> None: ...
 

@@ -19,6 +19,7 @@ from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.backends.settings import Settings
 from draftline.bundle import Bundle
 from draftline.errors import DeviceError
+from draftline.head_format import STATES_IN, STATES_OUT
 
 PROVIDER, MEMORY = "CUDAExecutionProvider", "cuda"
 _ERRORS_ONLY = 3  # a provider that fails to load says why only in the log
@@ -58,10 +59,14 @@ class CudaBackend:
         self.description = f"cuda, ONNX Runtime {ort.__version__} on {gpu_name}"
         self.vocab_size = model.vocab_size
         self.max_context = settings.context_of(model)
-        self.max_rows = bundle.manifest.max_draft + 1
+        self.max_rows = model.max_rows(bundle.manifest.max_draft)
         self.slots = settings.slots
         self._session = _open_session(str(bundle.folder / model.graphs["cuda"].file))
+        self._inputs = model.graphs["cuda"].inputs
 
+        longest = max(self.max_rows, self.prefill_chunk)
+        self.states: Floats = np.zeros((longest, model.states_in), np.float32)
+        self.hidden: Floats = np.zeros((longest, model.states_out), np.float32)
         self._positions = np.arange(self.max_context, dtype=np.int64)[None]
         summary = (self.max_rows, top_count(self.vocab_size))
         self._summary: dict[str, NDArray[Any]] = {
@@ -127,13 +132,17 @@ class CudaBackend:
             "positions": self._positions[:, start:end],
             "last": np.array([end - 1], np.int32),
             "length": np.array(end, np.int32),
+            STATES_IN: self.states[: len(tokens)],
         }
+        outputs = {name: array[:count] for name, array in self._summary.items()}
+        if self.hidden.size:
+            outputs[STATES_OUT] = self.hidden[: len(tokens)]
         with reporting_failures(f"run the {self._role} model"):
             for name, array in inputs.items():
-                binding.bind_cpu_input(name, array)
-            for name, array in self._summary.items():
-                shape = (count, array.shape[1])
-                binding.bind_output(name, "cpu", 0, array.dtype, shape, array.ctypes.data)
+                if name in self._inputs:  # a head may have no cache
+                    binding.bind_cpu_input(name, array)
+            for name, array in outputs.items():
+                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
             binding.bind_ortvalue_output("logits", self._logits[count])
             binding.synchronize_inputs()
             self._session.run_with_iobinding(binding)

@@ -8,6 +8,7 @@ from draftline.errors import DeviceError
 from draftline.machine import format_bytes
 
 _CONTEXT_STEP = 32
+_STATE_BYTES = 4
 # An allowance for execution contexts, CUDA graphs and the libraries' kernels.
 _GPU_RESERVE = 400_000_000
 
@@ -32,6 +33,7 @@ def check_memory(
         role: 2 * m.layers * m.kv_heads * m.head_dim * cache_value_bytes[role] * settings.slots
         for role, m in models.items()
     }
+    per_position["target"] += _STATE_BYTES * models["target"].states_out * settings.slots
     caches = sum(per_position[role] * settings.context_of(m) for role, m in models.items())
     if available is None or weights + working + caches <= available:
         return

@@ -14,4 +14,5 @@ class Settings:
     engine_cache: Path | None = None
 
     def context_of(self, model: ModelInfo) -> int:
-        return min(self.max_context, model.max_context)
+        room = model.head.max_rows if model.head else 0  # a head's pass follows the whole text
+        return min(self.max_context + room, model.max_context)

@@ -21,7 +21,7 @@ _WARM_UP_TOKENS = 8
 
 @runtime_checkable
 class _Padding(Protocol):
-    pad_single_rows: bool
+    pads_passes: bool
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,8 @@ def _padding(backend: Backend, enabled: bool) -> Iterator[None]:
     if enabled or not isinstance(backend, _Padding):
         yield
         return
-    backend.pad_single_rows = False
+    backend.pads_passes = False
     try:
         yield
     finally:
-        backend.pad_single_rows = True
+        backend.pads_passes = True

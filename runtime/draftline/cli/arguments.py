@@ -47,7 +47,9 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_arguments(parser)
     add_option_arguments(parser, max_tokens=512)
     add = parser.add_argument
-    add("--drafter", metavar="NAME", help="auto (the default), none, model or lookup")
+    add(
+        "--drafter", metavar="NAME", help="auto (the default), none, lookup, model or a head's name"
+    )
     add("--system", metavar="TEXT", help="a system message")
     add(
         "--color",

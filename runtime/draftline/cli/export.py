@@ -1,4 +1,4 @@
-"""Turn a target checkpoint, and optionally a draft, into a bundle."""
+"""Turn a target checkpoint, and optionally a draft and heads, into a bundle."""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from draftline.cli.display import progress_bar
 from draftline.errors import needs_extra
+from draftline.head_format import HEAD_NAMES
 from draftline.machine import format_bytes
 
 
@@ -20,9 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--draft-revision", metavar="REV")
     add("--device", help="cpu (the default), cuda or tensorrt")
     add("--precision", help="int8 (the default) or int4; also fp32 on a CPU, and fp16 on a GPU")
-    add("--draft-precision", metavar="PRECISION", help="default: the same")
+    add("--draft-precision", metavar="PRECISION", help="of the draft and heads; default: the same")
     add("--max-context", type=int, metavar="N", help="default: 4096, or the model's if shorter")
     add("--max-draft", type=int, metavar="K", help="the most drafts in a round; default: 15")
+    add = parser.add_argument_group("draft heads, made for this target").add_argument
+    for name in HEAD_NAMES:
+        note = "default: the module that the target ships, if any; or none"
+        add(f"--{name}", metavar="ID_OR_DIR", help=note if name == "mtp" else None)
+        add(f"--{name}-revision", metavar="REV")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -15,8 +15,8 @@ class CachedModel:
         self.backend = backend
         self._cached: dict[int, list[int]] = {slot: [] for slot in range(backend.slots)}
         """By slot, least recently used first."""
-        self._slot = 0
-        self.tokens = self._cached[self._slot]
+        self.slot = 0
+        self.tokens = self._cached[self.slot]
         """What the slot in use holds."""
         self._last_pass: Sequence[int] = ()
 
@@ -30,13 +30,13 @@ class CachedModel:
             for slot, cached in self._cached.items()
             if len(cached) - shared[slot] <= max(shared[slot], _DISPOSABLE_TOKENS)
         ]
-        self._slot = max(
+        self.slot = max(
             suitable,
             key=lambda slot: (shared[slot], -len(self._cached[slot])),
             default=next(iter(self._cached)),
         )
-        self.tokens = self._cached[self._slot] = self._cached.pop(self._slot)
-        del self.tokens[shared[self._slot] :]
+        self.tokens = self._cached[self.slot] = self._cached.pop(self.slot)
+        del self.tokens[shared[self.slot] :]
         return len(self.tokens)
 
     def prefill(self, prefix: list[int]) -> Iterator[None]:
@@ -44,7 +44,7 @@ class CachedModel:
         chunk = self.backend.prefill_chunk
         for start in range(self.rewind(prefix), len(prefix), chunk):
             tokens = prefix[start : start + chunk]
-            self.backend.prefill(self._slot, start, self._embeddable(tokens))
+            self.backend.prefill(self.slot, start, self._embeddable(tokens))
             self.tokens.extend(tokens)
             yield
 
@@ -54,10 +54,10 @@ class CachedModel:
         """Runs a tree after the first `start` cached tokens. None of it is cached until `keep`."""
         del self.tokens[start:]
         self._last_pass = tokens
-        return self.backend.verify(self._slot, start, self._embeddable(tokens), parents, wanted)
+        return self.backend.verify(self.slot, start, self._embeddable(tokens), parents, wanted)
 
     def keep(self, path: Sequence[int]) -> None:
-        self.backend.keep(self._slot, len(self.tokens), path)
+        self.backend.keep(self.slot, len(self.tokens), path)
         self.tokens.extend([self._last_pass[row] for row in path])
 
     def clear(self) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-from draftline.backends.base import Backend
 from draftline.decoding.answer import Answer
 from draftline.decoding.cached_model import CachedModel
 from draftline.decoding.drafter import Drafter
@@ -13,19 +12,20 @@ from draftline.decoding.planner import AdaptivePlanner, Clock, FixedPlanner, Pla
 from draftline.decoding.sampler import Sampler
 from draftline.decoding.verify_cost import VerifyCost
 from draftline.errors import OptionError
+from draftline.head_format import HEAD_NAMES
 from draftline.options import Options
 from draftline.validation import check_choice
 
 
 class Decoder:
     def __init__(
-        self, target: Backend, drafters: Sequence[Drafter], clock: Clock = perf_counter
+        self, target: CachedModel, drafters: Sequence[Drafter], clock: Clock = perf_counter
     ) -> None:
         """`drafters` are asked in order, so the cheapest comes first."""
-        self.target = CachedModel(target)
+        self.target = target
         self.drafters = {drafter.name: drafter for drafter in drafters}
         self._clock = clock
-        self._verify_cost = VerifyCost(target.max_rows)
+        self._verify_cost = VerifyCost(target.backend.max_rows)
         self._planners: dict[tuple[str, bool, bool], AdaptivePlanner] = {}
 
     def start(
@@ -67,6 +67,10 @@ class Decoder:
         name, length = options.drafter, options.draft_length
         if name == "model" and name not in self.drafters:
             raise OptionError("drafter 'model' needs a bundle that was exported with --draft")
+        if name in HEAD_NAMES and name not in self.drafters:
+            raise OptionError(
+                f"drafter '{name}' needs a bundle with that head, as --{name} exports"
+            )
         if name == "prediction" and not prediction:
             raise OptionError("drafter 'prediction' needs the prediction option")
         own = [prediction] if prediction else []

@@ -103,9 +103,14 @@ class Tree:
         parent.children_chance = min(1.0, total)
         self._best = None
 
-    def propose_sample(self, parent: Node, drafter: str, sample: Sample) -> None:
+    def propose_sample(
+        self, parent: Node, drafter: str, sample: Sample, confidence: float | None = None
+    ) -> None:
+        """The confidence defaults to the sample's own probability."""
         parent.sample = sample
-        self.propose(parent, drafter, {sample.token: float(sample.distribution[sample.token])})
+        if confidence is None:
+            confidence = float(sample.distribution[sample.token])
+        self.propose(parent, drafter, {sample.token: confidence})
         self.pinned = parent.children[sample.token]
 
     def best(self) -> list[Node]:

@@ -3,14 +3,37 @@
 from collections.abc import Mapping
 
 from draftline.backends.base import Backend
+from draftline.bundle import Bundle
 from draftline.decoding.drafter import Drafter
+from draftline.drafters.head import Head
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
+from draftline.drafters.one_pass import BlockDrafter, ParallelDrafter
+from draftline.drafters.recurrent import RecurrentDrafter
+from draftline.drafters.target_states import RecordedTarget, StateReader
+from draftline.head_format import MARKOV, PARALLEL, RECURRENT, markov_role
 
 
-def create_drafters(backends: Mapping[str, Backend]) -> list[Drafter]:
-    """Cheapest first."""
+def create_drafters(
+    bundle: Bundle, backends: Mapping[str, Backend], target: RecordedTarget
+) -> list[Drafter]:
+    """Cheapest first, as far as the size of their weights tells."""
+    models, files = bundle.manifest.models, bundle.manifest.files
+    heads = {
+        role: Head(bundle, role, model.head, backends[role])
+        for role, model in models.items()
+        if model.head
+    }
     drafters: list[Drafter] = [LookupDrafter()]
-    if "draft" in backends:
-        drafters.append(ModelDrafter(backends["draft"]))
+    for role in sorted(models, key=lambda role: files[models[role].weights].bytes):
+        if role == "draft":
+            drafters.append(ModelDrafter(backends[role]))
+        elif (head := heads.get(role)) and head.info.kind != MARKOV:
+            states = StateReader(target, models[role].taps)
+            if head.info.kind == PARALLEL:
+                drafters.append(ParallelDrafter(head, states))
+            elif head.info.kind == RECURRENT:
+                drafters.append(RecurrentDrafter(head, states))
+            else:
+                drafters.append(BlockDrafter(head, states, heads.get(markov_role(role))))
     return drafters

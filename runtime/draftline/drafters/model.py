@@ -1,17 +1,13 @@
 """Drafts with a small model that shares the target's tokenizer."""
 
-import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 from draftline.backends.base import Backend, Logits
 from draftline.decoding.cached_model import CachedModel, shared_length
-from draftline.decoding.tree import Node, Sample, Tree, depth_first
+from draftline.decoding.tree import Node, Tree, depth_first
+from draftline.drafters.proposals import ancestry, beam, propose
 
-_BEAM = 3
-_LEAST_SHARE = 0.1
-_CONTENDERS = 16
-_PROPOSALS = 4
 # The target's choice follows a draft's ranking more closely than the draft's own softmax says.
 _CONFIDENCE_TEMPERATURE = 0.75
 
@@ -32,25 +28,21 @@ class ModelDrafter:
             yield from self._model.prefill(tokens)
 
     def frontier(self, tree: Tree) -> list[Node]:
-        nodes = tree.open_nodes(self.name)
-        if tree.branches and self._backend.supports_trees:
-            nodes = [n for n in nodes[:_BEAM] if n.end_chance >= _LEAST_SHARE * nodes[0].end_chance]
-        else:
-            del nodes[1:]
+        nodes = beam(tree.open_nodes(self.name), tree.branches and self._backend.supports_trees)
         room = self._backend.max_context - len(tree.tokens)
-        return nodes if room >= tree.max_nodes or len(_ancestry(nodes)) <= room else []
+        return nodes if room >= tree.max_nodes or len(ancestry(nodes)) <= room else []
 
     def extend(self, tree: Tree, frontier: list[Node]) -> None:
         if len(frontier) == 1:
             nodes = [tree.root, *frontier[0].path()]
         else:
-            nodes = depth_first(tree.root, _ancestry(frontier))
+            nodes = depth_first(tree.root, ancestry(frontier))
         wanted = [row for row, node in enumerate(nodes) if self.name not in node.asked]
         if tree.sampler.uses_rejection:
             # A sample above the frontier would displace what follows it, and bias the output.
             del wanted[:-1]
         for row, logits in zip(wanted, self._run(tree, nodes, wanted), strict=True):
-            self._propose(tree, nodes[row], logits)
+            propose(tree, nodes[row], self.name, logits, _CONFIDENCE_TEMPERATURE)
 
     def _run(self, tree: Tree, nodes: list[Node], wanted: list[int]) -> Sequence[Logits]:
         """Runs, in one pass, the nodes and the end of the text that the cache doesn't hold."""
@@ -72,23 +64,3 @@ class ModelDrafter:
         )
         model.keep(range(fork + shift))
         return logits
-
-    def _propose(self, tree: Tree, node: Node, logits: Logits) -> None:
-        sampler, sequence = tree.sampler, tree.sequence(node)
-        if sampler.uses_rejection:
-            q = sampler.distribution(logits, sequence)
-            tree.propose_sample(node, self.name, Sample(sampler.draw(q), q))
-            return
-        ids, scores = sampler.contenders(logits, sequence, _CONTENDERS)
-        ranked = sorted(zip(scores.tolist(), ids.tolist(), strict=True), reverse=True)
-        weights = [
-            math.exp((score - ranked[0][0]) / _CONFIDENCE_TEMPERATURE) for score, _ in ranked
-        ]
-        total, best = sum(weights), ranked[: _PROPOSALS if tree.branches else 1]
-        confidences = {token: weights[rank] / total for rank, (_, token) in enumerate(best)}
-        tree.propose(node, self.name, confidences)
-
-
-def _ancestry(nodes: list[Node]) -> list[Node]:
-    """The nodes and their ancestors, without the root."""
-    return list({step: None for node in nodes for step in node.path()})

@@ -14,6 +14,8 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], *, huge_pages: bool) 
 
     Huge pages suit what is read whole. They would make a sparsely used cache wholly resident.
     """
+    if not prod(shape):
+        return np.zeros(shape, dtype)
     pages = mmap.mmap(-1, prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # only advice, which some systems don't take
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)

@@ -63,6 +63,7 @@ class OptimumBackend:
     cache_type = np.dtype((np.float32, 3))
     prefill_chunk = 96
     supports_trees = False
+    states = hidden = np.zeros((0, 0), np.float32)
 
     def __init__(self, bundle: Bundle, role: str, settings: Settings) -> None:
         model = bundle.manifest.models[role]

@@ -12,6 +12,7 @@ from draftline.backends.host_logits import HostLogits
 from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.backends.settings import Settings
 from draftline.bundle import Bundle
+from draftline.head_format import STATES_IN, STATES_OUT
 
 _FATAL_ONLY = 4
 
@@ -35,7 +36,7 @@ class CpuSession:
         self._role = role
         self.vocab_size = self._model.vocab_size
         self.max_context = settings.context_of(self._model)
-        self.max_rows = bundle.manifest.max_draft + 1
+        self.max_rows = self._model.max_rows(bundle.manifest.max_draft)
         self.slots = settings.slots
 
         options = session_options(settings.threads)
@@ -46,9 +47,11 @@ class CpuSession:
             self._session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._bindings = [self._session.io_binding() for _ in range(self.slots)]
         self._bound: list[NDArray[Any]] = []
-        self._logits = allocate(
-            (self.max_rows, self.vocab_size), np.dtype(np.float32), huge_pages=False
-        )
+        self._inputs = self._model.graphs[graph].inputs
+        longest = max(self.max_rows, self.prefill_chunk)
+        self._logits = _rows(self.max_rows, self.vocab_size)
+        self.states = _rows(longest, self._model.states_in)
+        self.hidden = _rows(longest, self._model.states_out)
 
     def close(self) -> None:
         self._bindings.clear()
@@ -57,6 +60,8 @@ class CpuSession:
 
     def _bind(self, slot: int, name: str, array: NDArray[Any], output: str | None = None) -> None:
         """Binds `array` for good, as an input and optionally as an output too."""
+        if name not in self._inputs:  # a head may have no cache
+            return
         self._bound.append(array)
         place = ("cpu", 0, array.dtype, array.shape, array.ctypes.data)
         self._bindings[slot].bind_input(name, *place)
@@ -65,11 +70,21 @@ class CpuSession:
 
     def _run(self, slot: int, inputs: Mapping[str, Sequence[int]]) -> list[HostLogits]:
         binding, count = self._bindings[slot], len(inputs["wanted"])
-        arrays = {name: np.array(values, np.int32) for name, values in inputs.items()}
+        rows = len(inputs["tokens"])
+        arrays: dict[str, NDArray[Any]] = {n: np.array(v, np.int32) for n, v in inputs.items()}
+        arrays[STATES_IN] = self.states[:rows]
+        outputs = {"logits": self._logits[:count], STATES_OUT: self.hidden[:rows]}
         with reporting_failures(f"run the {self._role} model"):
             for name, array in arrays.items():
-                binding.bind_cpu_input(name, array)
-            shape = (count, self.vocab_size)
-            binding.bind_output("logits", "cpu", 0, np.float32, shape, self._logits.ctypes.data)
+                if name in self._inputs:
+                    binding.bind_cpu_input(name, array)
+            for name, array in outputs.items():
+                if array.shape[1]:
+                    binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
             self._session.run_with_iobinding(binding)
         return [HostLogits(self._logits[row], self._role) for row in range(count)]
+
+
+def _rows(count: int, width: int) -> NDArray[np.float32]:
+    """With a spare row, for a pass that is padded."""
+    return allocate((count + 1, width), np.dtype(np.float32), huge_pages=False)

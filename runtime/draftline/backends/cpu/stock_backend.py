@@ -16,15 +16,15 @@ class StockBackend(CpuSession):
     cache_type = np.dtype(np.float32)
     # GroupQueryAttention sums a branch in storage order, which rounds unlike plain decoding.
     supports_trees = False
-    pad_single_rows = True
-    """Whether passes are `padded`. Only the benchmark's baseline turns this off."""
+    pads_passes = True
+    """Whether passes are `padded`. The benchmark's baseline turns this off."""
 
     def __init__(self, bundle: Bundle, role: str, settings: Settings) -> None:
         super().__init__(bundle, role, settings, "stock")
         self.description = f"cpu, stock operators, {settings.threads} threads"
         model = self._model
-        even_rows = self.max_rows + self.max_rows % 2
-        self._logits = allocate((even_rows, self.vocab_size), self._logits.dtype, huge_pages=False)
+        if model.head and model.head.block:
+            self.pads_passes = False  # the block's rows would see the padding
         capacity = blank_positions(model.head_dim) + self.max_context + 1  # + 1 for the padding
         shape = (1, model.kv_heads, capacity, model.head_dim)
         for slot in range(self.slots):
@@ -45,7 +45,7 @@ class StockBackend(CpuSession):
         wanted: Sequence[int],
     ) -> Sequence[Logits]:
         require_chain(tokens, parents)
-        if not self.pad_single_rows:
+        if not self.pads_passes:
             return self._run_chain(slot, start, tokens, wanted)
         return self._run_chain(slot, start, padded(tokens), padded(wanted))[: len(wanted)]
 

@@ -17,7 +17,7 @@ from draftline.backends.gpu.format import top_count
 from draftline.backends.gpu.stream import Stream
 from draftline.backends.gpu.summary_logits import Summary
 from draftline.backends.settings import Settings
-from draftline.backends.tensorrt.buffers import MirroredTensors
+from draftline.backends.tensorrt.buffers import MirroredRows, MirroredTensors
 from draftline.backends.tensorrt.cache import DeviceCache
 from draftline.backends.tensorrt.engine import Engine
 from draftline.backends.tensorrt.profiles import (
@@ -29,6 +29,7 @@ from draftline.backends.tensorrt.profiles import (
 )
 from draftline.bundle import Bundle
 from draftline.errors import DeviceError
+from draftline.head_format import STATES_IN, STATES_OUT
 
 _LEAST_SPAN = 256
 
@@ -52,7 +53,7 @@ class TensorRtBackend:
         self.max_context = settings.context_of(model)
         self.slots = settings.slots
         self.prefill_chunk = profiles[PREFILL].most.rows
-        self.max_rows = bundle.manifest.max_draft + 1
+        self.max_rows = model.max_rows(bundle.manifest.max_draft)
         self._replays: dict[tuple[int, int, int], Callable[[], None]] = {}
         self._poisoned: set[int] = set()
         """Slots that may hold NaN past their end. A mask can't hide it, as 0 * NaN is NaN."""
@@ -78,8 +79,7 @@ class TensorRtBackend:
         _fill(self._prefill_inputs, start, tokens, _chain(rows))
         size = PassSize(rows, 1, self._span(start + rows))
         self._bind(self._prefill_context, slot, size, self._prefill_inputs)
-        self._prefill_inputs.upload()
-        self._engine.enqueue(self._prefill_context, self._stream.handle)
+        self._enqueue(self._prefill_context, self._prefill_inputs, rows)
         self._finish(slot, start, rows, rows)
 
     def verify(
@@ -94,6 +94,7 @@ class TensorRtBackend:
         self._begin(slot, start, count, self.max_rows)
         rows = min(1 << (count - 1).bit_length(), self.max_rows, self.max_context - start)
         _fill(self._inputs, start, tokens, _tree(tuple(parents), rows))
+        self.states[count:rows] = self.states[0]
         shape = (slot, rows, self._span(start + rows))
         (self._replays.get(shape) or self._prepare(*shape))()
         self._finish(slot, start, count, rows)
@@ -112,6 +113,7 @@ class TensorRtBackend:
             self._cache.keep(slot, start, path)
 
     def close(self) -> None:
+        self.states = self.hidden = np.zeros((0, 0), np.float32)  # they were pinned memory
         self._release()
 
     def _allocate(self) -> None:
@@ -133,7 +135,12 @@ class TensorRtBackend:
         counting = MirroredTensors(stream, {"places": (np.int32, (self.max_context,))})
         counting.host["places"][:] = np.arange(self.max_context)
         counting.upload()
+        self._states = MirroredRows(stream, longest, self._model.states_in)
+        self._hidden = MirroredRows(stream, longest, self._model.states_out)
+        self.states, self.hidden = self._states.host, self._hidden.host
         self._addresses = {
+            STATES_IN: self._states.address,
+            STATES_OUT: self._hidden.address,
             **self._summary.addresses,
             **dict.fromkeys(("places", "wanted"), counting.addresses["places"]),
             "logits": stream.allocate(4 * rows * vocab_size),
@@ -169,7 +176,14 @@ class TensorRtBackend:
     def _bind(self, context: int, slot: int, size: PassSize, inputs: MirroredTensors) -> None:
         shapes = dynamic_shapes(self._model, self.engine_file.graph, size)
         addresses = self._addresses | inputs.addresses | self._cache.addresses(slot)
-        self._engine.bind(context, shapes, addresses)
+        graph = self._model.graphs[self.engine_file.graph]
+        self._engine.bind(context, shapes, {n: addresses[n] for n in graph.inputs | graph.outputs})
+
+    def _enqueue(self, context: int, inputs: MirroredTensors, rows: int) -> None:
+        inputs.upload()
+        self._states.upload(rows)
+        self._engine.enqueue(context, self._stream.handle)
+        self._hidden.download(rows)
 
     def _prepare(self, slot: int, rows: int, span: int) -> Callable[[], None]:
         """The function that runs passes of this shape from now on."""
@@ -177,8 +191,7 @@ class TensorRtBackend:
         self._bind(context, slot, PassSize(rows, rows, span), self._inputs)
 
         def enqueue() -> None:
-            self._inputs.upload()
-            self._engine.enqueue(context, self._stream.handle)
+            self._enqueue(context, self._inputs, rows)
             self._summary.download()
 
         # A shape's first run does work that can't be captured. Running a pass twice is harmless.

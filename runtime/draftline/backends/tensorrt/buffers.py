@@ -36,3 +36,23 @@ class MirroredTensors:
 
     def download(self) -> None:
         self._stream.download(self._pinned, self._device)
+
+
+class MirroredRows:
+    """A float32 matrix, of which only a pass's rows cross. It may have no columns."""
+
+    def __init__(self, stream: Stream, rows: int, width: int) -> None:
+        self._stream = stream
+        self.host: NDArray[Any] = np.zeros((rows, width), np.float32)
+        self.address = 0
+        if size := self.host.nbytes:
+            self.host = stream.allocate_pinned(size).view(np.float32).reshape(rows, width)
+            self.address = stream.allocate(size)
+
+    def upload(self, rows: int) -> None:
+        if self.address:
+            self._stream.upload(self.address, self.host[:rows])
+
+    def download(self, rows: int) -> None:
+        if self.address:
+            self._stream.download(self.host[:rows], self.address)

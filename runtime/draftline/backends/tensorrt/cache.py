@@ -20,14 +20,15 @@ class DeviceCache:
         self, stream: Stream, model: ModelInfo, graph: str, context: int, slots: int
     ) -> None:
         self._stream = stream
-        self.in_place = graph == FUSED
+        self.in_place = graph == FUSED or not model.layers
         self._names = [name for layer in range(model.layers) for name in cache_names(layer)]
         planes_per_tensor = model.kv_heads if self.in_place else 1
         self._planes = len(self._names) * planes_per_tensor
         self._row = model.kv_heads // planes_per_tensor * model.head_dim * _VALUE_BYTES
         self._pitch = self._row * cache_capacity(context)
         self._tensor_bytes = self._pitch * planes_per_tensor
-        self._slots = [stream.allocate(self._pitch * self._planes) for _ in range(slots)]
+        size = self._pitch * self._planes  # zero for a head with no attention
+        self._slots = [size and stream.allocate(size) for _ in range(slots)]
         self.position_bytes = self._row * self._planes
 
     def addresses(self, slot: int) -> dict[str, int]:
@@ -49,4 +50,5 @@ class DeviceCache:
 
     def erase(self, slot: int, start: int) -> None:
         first, width = self._slots[slot] + start * self._row, self._pitch - start * self._row
-        self._stream.zero_strided(first, self._pitch, width, self._planes)
+        if self._planes:
+            self._stream.zero_strided(first, self._pitch, width, self._planes)

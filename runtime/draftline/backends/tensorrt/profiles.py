@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from draftline.backends.gpu.format import FUSED, cache_names
+from draftline.head_format import STATES_IN
 from draftline.manifest import ModelInfo
 
 VERIFY, PREFILL = 0, 1
@@ -31,10 +32,9 @@ class Profile:
 def choose_profiles(model: ModelInfo, max_draft: int) -> tuple[Profile, Profile]:
     """They cover the bundle's whole context, so that a shorter one needs no other engine."""
     context, least = model.max_context, PassSize(1, 1, 1)
-    span = min(_TYPICAL_SPAN, context)
+    span, widest = min(_TYPICAL_SPAN, context), model.max_rows(max_draft)
     typical, most, chunk = (
-        min(rows, context)
-        for rows in (min(_TYPICAL_VERIFY_ROWS, max_draft + 1), max_draft + 1, _PREFILL_CHUNK)
+        min(rows, context) for rows in (min(_TYPICAL_VERIFY_ROWS, widest), widest, _PREFILL_CHUNK)
     )
     return (
         Profile(least, PassSize(typical, typical, span), PassSize(most, most, context)),
@@ -51,8 +51,9 @@ def dynamic_shapes(model: ModelInfo, graph: str, size: PassSize) -> dict[str, tu
         "ancestors": (size.rows, size.rows),
         "wanted": (size.wanted,),
         "places": (size.span,),
+        STATES_IN: (size.rows, model.states_in),
     }
     if graph != FUSED:
         for layer in range(model.layers):
             shapes |= dict.fromkeys(cache_names(layer), (size.span, model.kv_heads, model.head_dim))
-    return shapes
+    return {name: shape for name, shape in shapes.items() if name in model.graphs[graph].inputs}

@@ -1,0 +1,154 @@
+"""Builds a draft head's graphs from its checkpoint and its target's."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from rich.progress import Progress
+
+from draftline.arrays import Floats
+from draftline.head_format import markov_role
+from draftline.manifest import HeadInfo, ModelInfo
+from draftline.reference import Reference
+from draftline_export.checkpoint import Checkpoint
+from draftline_export.config import Config
+from draftline_export.devices import DEVICES
+from draftline_export.disk import network_bytes
+from draftline_export.families import describe
+from draftline_export.heads import HEADS, pairing
+from draftline_export.heads.base import Head, Setting
+from draftline_export.heads.dspark import BlockHead
+from draftline_export.heads.files import HeadCheckpoint, find_weights
+from draftline_export.heads.tensors import HeadTensors
+from draftline_export.layers import Architecture, tensors_of
+from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.route import Job
+from draftline_export.shards import list_shards
+from draftline_export.taps import tap_target
+from draftline_export.weights import Weights
+
+
+@dataclass(frozen=True)
+class Target:
+    """What its heads need of a target."""
+
+    job: Job
+    max_draft: int
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return describe(self.job.source, self.job.max_context)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.job.source)
+
+    @cached_property
+    def example(self) -> tuple[list[int], dict[int, Floats]]:
+        """A text short enough for one pass, and the residual stream at each depth."""
+        tokens = self.job.reference_tokens(self.max_draft + 2, self.architecture.embedding.outputs)
+        run = EagerLowering(self.checkpoint, tokens)
+        self.architecture.logits(run)
+        return tokens, run.residuals
+
+    def tapped(self, folder: Path, models: dict[str, ModelInfo]) -> ModelInfo:
+        """The target of `models`, returning every state that one of the heads there reads."""
+        taps = {tap for model in models.values() if model.head for tap in model.taps}
+        hidden = self.architecture.embedding.inputs
+        return tap_target(folder, models["target"], sorted(taps), hidden)
+
+
+class HeadRoute:
+    """Making one runs every check that needs no weights."""
+
+    def __init__(self, job: Job, target: Target) -> None:
+        self.job = job
+        self._target = target
+        source = job.source
+        self._config = Config(source.read_json("config.json"), f"{source.name}, config.json")
+        pairing.check_config(self._config, target.architecture, target.job.source.name)
+        self.files = [name] if (name := find_weights(source)) else list_shards(source)
+
+    def check(self) -> int:
+        """Fetches and checks the weights, and returns roughly their bytes in the bundle."""
+        target = self._target
+        pairing.check_fingerprint(self._config, target.architecture, target.checkpoint)
+        self._tensors.check_holds([t for head in self._heads.values() for t in tensors_of(head)])
+        return sum(network_bytes(head, self.job.precision) for head in self._heads.values())
+
+    def write(self, context: int, folder: Path, progress: Progress) -> dict[str, ModelInfo]:
+        return {
+            role: self._write(replace(self.job, role=role), head, context, folder, progress)
+            for role, head in self._heads.items()
+        }
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return HeadCheckpoint(self.job.source)
+
+    @cached_property
+    def _tensors(self) -> HeadTensors:
+        target, name = self._target, self.job.source.name
+        vocab_size = target.architecture.head.outputs
+        return HeadTensors(name, self._checkpoint, target.checkpoint, vocab_size)
+
+    @cached_property
+    def _heads(self) -> dict[str, Head]:
+        target, role, shapes = self._target, self.job.role, self._checkpoint.shapes
+        setting = Setting(
+            self._config, shapes, target.architecture, self.job.max_context, target.max_draft
+        )
+        return dict(zip((role, markov_role(role)), HEADS[role](setting), strict=False))
+
+    def _write(
+        self, job: Job, head: Head, context: int, folder: Path, progress: Progress
+    ) -> ModelInfo:
+        role, info = job.role, self._describe(job.role, head, folder)
+        context += info.max_rows  # so that a pass fits after any text that the target holds
+        values = sum(matrix.outputs * matrix.inputs for matrix in head.matrices)
+        task = progress.add_task(f"{role}: weights in {job.precision}", total=values)
+        advance = partial(progress.advance, task)
+        weights = Weights(folder / f"{role}.weights", self._tensors, job.precision, advance)
+        graphs = {}
+        for name, graph in DEVICES[job.device].build_graphs(head, weights, context).items():
+            if not head.blocks:
+                graph.drop_unused_inputs()
+            graphs[name] = graph.save(folder / f"{role}.{name}.onnx")
+
+        text, residuals = self._target.example
+        states = [np.empty((len(text), 0), np.float32), *(residuals[tap] for tap in head.taps)]
+        tokens, rows = head.example(text, np.hstack(states))
+        logits = head.logits(EagerLowering(self._tensors, tokens, rows))
+        reference = job.reference("Draftline's numpy forward pass")
+        replace(Reference.from_logits(tokens, logits), states=rows).write(folder / reference.file)
+
+        attention = head.blocks[0].attention if head.blocks else None
+        return ModelInfo(
+            source=job.source.name,
+            revision=job.source.revision,
+            architecture=head.name,
+            precision=job.precision,
+            vocab_size=head.head.outputs,
+            max_context=context,
+            layers=len(head.blocks),
+            kv_heads=attention.kv_heads if attention else 0,
+            head_dim=attention.head_dim if attention else 0,
+            weights=weights.path.name,
+            graphs=graphs,
+            reference=reference,
+            taps=list(head.taps),
+            states_in=head.features + head.own_columns,
+            states_out=head.states_out,
+            head=info,
+        )
+
+    def _describe(self, role: str, head: Head, folder: Path) -> HeadInfo:
+        info = HeadInfo(head.kind, head.depth, max_rows=self._target.max_draft + 1)
+        if isinstance(head, BlockHead):
+            rows = info.max_rows + head.size
+            info = replace(info, max_rows=rows, block=head.size, mask_token=head.mask_token)
+        if role == self.job.role and (ids := self._tensors.vocabulary) is not None:
+            np.save(path := folder / f"{role}.vocabulary.npy", ids.astype(np.int32))
+            info = replace(info, vocabulary=path.name)
+        return info

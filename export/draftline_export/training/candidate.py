@@ -1,0 +1,57 @@
+"""Builds a copy of a bundle with a new drafter in it."""
+
+import os
+import shutil
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from rich.progress import Progress
+
+from draftline.bundle import Bundle, describe_file
+from draftline.head_format import markov_role
+from draftline.manifest import MANIFEST_NAME
+from draftline_export.checkpoint import Checkpoint
+from draftline_export.family_route import FamilyRoute
+from draftline_export.head_route import HeadRoute, Target
+from draftline_export.sources import Source
+
+
+def build_candidate(
+    bundle: Bundle, role: str, checkpoint: Path, target: Target, folder: Path
+) -> Bundle:
+    """In the empty `folder`. The files that don't change are shared with `bundle`."""
+    old, quiet = bundle.manifest, Progress(disable=True)
+    models = {r: model for r, model in old.models.items() if r not in (role, markov_role(role))}
+    kept = replace(old, models=models).named_files()
+    for name in kept:
+        _link_or_copy(bundle.folder / name, folder / name)
+
+    job = replace(target.job, role=role, source=Source(str(checkpoint)))
+    if role == "draft":
+        draft = old.models[role]
+        route = FamilyRoute(replace(job, precision=draft.precision))
+        models[role] = route.write(Checkpoint(job.source), draft.max_context, folder, quiet)
+    else:
+        # A head this small gains little speed from int4, and loses accuracy.
+        precision = "int8" if job.precision == "int4" else job.precision
+        head = HeadRoute(replace(job, precision=precision), target)
+        head.check()
+        models |= head.write(old.models["target"].max_context, folder, quiet)
+        models["target"] = target.tapped(folder, models)
+        kept -= {graph.file for graph in models["target"].graphs.values()}
+
+    files = {
+        path.name: old.files[path.name] if path.name in kept else describe_file(path)
+        for path in sorted(folder.iterdir())
+    }
+    manifest = replace(old, draftline_version=version("draftline"), models=models, files=files)
+    (folder / MANIFEST_NAME).write_text(manifest.to_json())
+    return Bundle(folder, manifest)
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # some file systems have no hard links
+        shutil.copyfile(source, destination)

@@ -1,0 +1,126 @@
+"""What `draftline train` was asked for, and every check that comes before the work."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from draftline.bundle import Bundle
+from draftline.errors import ExportError, PromptError, TrainingError
+from draftline.manifest import ModelInfo
+from draftline.prompt_files import PromptEntry, read_prompts
+from draftline.text.tokenizer import Tokenizer
+from draftline.validation import check_integer, check_number
+from draftline_export.checkpoint import Checkpoint
+from draftline_export.families import describe
+from draftline_export.head_route import Target
+from draftline_export.layers import tensors_of
+from draftline_export.route import Job
+from draftline_export.sources import Source
+from draftline_export.taps import check_tappable
+from draftline_export.text import TextFiles
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 64
+_LEAST_ANSWER = 8
+_MOST_MINUTES = 1e6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    method: str
+    bundle: Path
+    prompts: Path
+    minutes: float
+    max_tokens: int = 192
+    raw: bool = False
+    device: str | None = None
+    threads: int | None = None
+    work_dir: Path | None = None
+    engine_cache: Path | None = None
+    target: str | None = None
+    draft: str | None = None
+    """These two say where a checkpoint is now, if it moved after the export."""
+
+    def __post_init__(self) -> None:
+        check_number("--minutes", self.minutes, 0.01, _MOST_MINUTES)
+        check_integer("--max-tokens", self.max_tokens, _LEAST_ANSWER)
+        if self.draft and self.role != "draft":
+            raise TrainingError("--draft applies only to distill")
+
+    @property
+    def role(self) -> str:
+        """In the bundle, of what is trained."""
+        return "draft" if self.method == "distill" else self.method
+
+    @property
+    def drafter(self) -> str:
+        return "model" if self.method == "distill" else self.method
+
+
+@dataclass(frozen=True)
+class Prompts:
+    training: list[list[int]]
+    held_out: list[PromptEntry]
+
+
+def split_prompts(request: Request, bundle: Bundle) -> Prompts:
+    """In the order of their hashes, which mixes a sorted file and is the same in every job."""
+    tokenizer, context = Tokenizer(bundle), bundle.manifest.models["target"].max_context
+    distinct: dict[str, tuple[list[int], PromptEntry]] = {}
+    for entry in read_prompts(request.prompts):
+        chat = [{"role": "user", "content": entry.text}]
+        try:
+            tokens = tokenizer.encode_prompt(entry.text if request.raw else chat)
+            if len(tokens) + _LEAST_ANSWER > context:
+                raise PromptError(
+                    f"its {len(tokens)} tokens leave no room for an answer in a context of "
+                    f"{context}; shorten it"
+                )
+        except PromptError as error:
+            raise PromptError(f"{request.prompts}, line {entry.line}: {error}") from error
+        distinct[digest([tokens])] = tokens, entry
+    if len(distinct) < 2:
+        raise PromptError(
+            f"{request.prompts} needs two or more different prompts, since some are held out"
+        )
+    ordered = [distinct[key] for key in sorted(distinct)]
+    held = min(max(1, int(_HELD_OUT_SHARE * len(ordered))), _MOST_HELD_OUT)
+    return Prompts([tokens for tokens, _ in ordered[held:]], [entry for _, entry in ordered[:held]])
+
+
+def find_target(request: Request, bundle: Bundle) -> Target:
+    manifest, model = bundle.manifest, bundle.manifest.models["target"]
+    source = _find_source("target", model, request.target)
+    if request.role != "draft":
+        check_tappable(bundle.folder, model)
+    job = Job(
+        "target", source, TextFiles(source), manifest.device, model.precision, model.max_context
+    )
+    return Target(job, manifest.max_draft)
+
+
+def find_draft(request: Request, bundle: Bundle) -> Source | None:
+    if request.role != "draft":
+        return None
+    if "draft" not in bundle.manifest.models:
+        raise TrainingError(
+            f"{request.bundle} has no draft model to distill; export it with --draft, "
+            "or train a head"
+        )
+    return _find_source("draft", bundle.manifest.models["draft"], request.draft)
+
+
+def digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
+
+
+def _find_source(role: str, model: ModelInfo, moved_to: str | None) -> Source:
+    try:
+        source = Source(moved_to) if moved_to else Source(model.source, model.revision)
+        Checkpoint(source).check_holds(tensors_of(describe(source, model.max_context)))
+    except ExportError as error:
+        raise TrainingError(
+            f"can't use the {role}'s source checkpoint: {error} (--{role} names another place)"
+        ) from error
+    return source

@@ -1,0 +1,82 @@
+"""A draft head's graph, with its inputs and its vocabulary."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from draftline.arrays import Floats, Ids
+from draftline.backends.base import Backend, Logits
+from draftline.bundle import Bundle
+from draftline.errors import BundleError
+from draftline.manifest import HeadInfo
+
+# Finite, so that a grammar which allows only such tokens still leaves a distribution.
+_ABSENT = -1e4
+
+
+class Head:
+    def __init__(self, bundle: Bundle, role: str, info: HeadInfo, backend: Backend) -> None:
+        self.name = role
+        self.info = info
+        self.backend = backend
+        self._vocab_size = bundle.manifest.models["target"].vocab_size
+        self._ids = _read_vocabulary(bundle, role, info.vocabulary) if info.vocabulary else None
+
+    def prefill(self, slot: int, start: int, tokens: Sequence[int], states: Floats) -> None:
+        self.backend.states[: len(tokens)] = states
+        self.backend.prefill(slot, start, tokens)
+
+    def run(
+        self,
+        slot: int,
+        start: int,
+        tokens: Sequence[int],
+        states: Floats,
+        wanted: Sequence[int],
+        parents: Sequence[int] | None = None,
+    ) -> Sequence[Logits]:
+        """A chain, unless `parents` are given. The logits cover the head's own vocabulary."""
+        self.backend.states[: len(tokens)] = states
+        return self.backend.verify(
+            slot, start, tokens, parents or range(-1, len(tokens) - 1), wanted
+        )
+
+    def for_target(self, logits: Logits) -> Logits:
+        return logits if self._ids is None else _MappedLogits(logits, self._ids, self._vocab_size)
+
+
+class _MappedLogits:
+    def __init__(self, logits: Logits, ids: Ids, vocab_size: int) -> None:
+        self._logits = logits
+        self._ids = ids
+        self._vocab_size = vocab_size
+
+    def top(self, count: int) -> tuple[Ids, Floats]:
+        places, scores = self._logits.top(count)
+        return self._ids[places], scores
+
+    def logprob(self, token: int) -> float:
+        places = np.flatnonzero(self._ids == token)
+        return self._logits.logprob(int(places[0])) if len(places) else -np.inf
+
+    def full(self) -> Floats:
+        return self._row
+
+    @cached_property
+    def _row(self) -> Floats:
+        row = np.full(self._vocab_size, _ABSENT, np.float32)
+        row[self._ids] = self._logits.full()
+        return row
+
+
+def _read_vocabulary(bundle: Bundle, role: str, file: str) -> Ids:
+    path, models = bundle.folder / file, bundle.manifest.models
+    try:
+        ids: Ids = np.load(path).astype(np.intp)
+    except (EOFError, OSError, ValueError) as error:
+        raise BundleError(f"can't read {path}: {error}") from error
+    known = (ids >= 0) & (ids < models["target"].vocab_size)
+    if ids.shape != (models[role].vocab_size,) or not known.all():
+        raise BundleError(f"{path} doesn't match its head; copy or export the bundle again")
+    return ids
