@@ -56,3 +56,18 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def refusal(cli, tmp_path):
+    """refusal(*arguments) is the one line with which `export` fails, having left no bundle."""
+
+    def refuse(*arguments):
+        status, out, err = cli("export", *arguments, "-o", tmp_path / "refused")
+        errors = [line for line in err.splitlines() if line.strip()]
+        assert (status, out) == (1, "")
+        assert errors[-1].startswith("error: ") and "Traceback" not in err
+        assert not [path for path in tmp_path.glob("*refused*") if path.suffix != ".lock"]
+        return errors[-1]
+
+    return refuse

@@ -19,6 +19,11 @@ from gpu.double import fake_gpu
 from support.bundles import open_parts
 
 GRAPHS = ("portable", "fused")
+# Each is in the table of supported operators of onnx-tensorrt 10.0.
+_OPERATORS = """Add And Cast Concat DequantizeLinear Div Exp Gather Gelu Gemm Greater Identity
+    Less Log MatMul Mul ReduceMean ReduceSum Reshape Shape Sigmoid Slice Softmax Split Sqrt Sub
+    TopK Transpose Unsqueeze Where"""
+PARSED_BY_10_3 = {("", name) for name in _OPERATORS.split()}
 
 
 def why_no_gpu():

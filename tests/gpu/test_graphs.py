@@ -19,7 +19,7 @@ from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.rope import Rope
 from draftline_export.sources import Source
 from gpu.double.tensorrt import FUSED_OPERATORS
-from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu, rows_of
+from gpu.helpers import GRAPHS, PARSED_BY_10_3, compile_with_rtx, loaded_on_cpu, rows_of
 from support.bundles import export
 from support.tiny import transformers_logits, write_checkpoint
 
@@ -166,13 +166,9 @@ def test_an_input_that_tensorrt_ignores_is_refused(tiny_target, tmp_path, monkey
 
 
 def test_the_portable_graph_keeps_to_what_tensorrt_10_3_parses(gpu_bundle, every_layer):
-    # Each is in the table of supported operators of onnx-tensorrt 10.0.
-    parsed = """Add And Cast Concat DequantizeLinear Div Exp Gather Gelu Gemm Greater Less Log
-    MatMul Mul ReduceMean ReduceSum Reshape Shape Sigmoid Slice Softmax Split Sqrt Sub TopK
-    Transpose Unsqueeze Where"""
     for folder in (gpu_bundle("int4"), every_layer[0] / "tensorrt"):
         portable, fused = (ir.load(folder / f"target.{graph}.onnx").graph for graph in GRAPHS)
-        assert {(n.domain, n.op_type) for n in portable} <= {("", op) for op in parsed.split()}
+        assert {(n.domain, n.op_type) for n in portable} <= PARSED_BY_10_3
         assert {node.op_type for node in fused} >= FUSED_OPERATORS
 
 

@@ -95,11 +95,11 @@ static void naive_head(const Attention *a, const float *x, const float *norm, in
     }
 }
 
-/* `path` holds the qkv row at each logical position. */
-static void check_last_head(const Attention *a, const float **path, int64_t length, const float *y) {
+/* `path` holds the qkv row at each logical position, and `own` is the query's. */
+static void check_last_head(const Attention *a, const float **path, int64_t length, int64_t own, const float *y) {
     const int64_t dim = a->head_dim, key = (a->heads + a->kv_heads - 1) * dim, value = key + a->kv_heads * dim;
     double query[MAX_HEAD_DIM], rotated[MAX_HEAD_DIM], sums[MAX_HEAD_DIM] = {0}, total = 0;
-    naive_head(a, path[length - 1] + (a->heads - 1) * dim, a->query_norm, length - 1, query);
+    naive_head(a, path[own] + (a->heads - 1) * dim, a->query_norm, own, query);
     for (int64_t position = a->window ? MAX(0, length - a->window) : 0; position < length; position++) {
         double score = 0;
         naive_head(a, path[position] + key, a->key_norm, position, rotated);
@@ -146,8 +146,15 @@ static void test_attention(const InstructionSet *set, Attention a, bool with_nor
             EXPECT(!run_attention(set, &pool, &a));
         }
         EXPECT(!memcmp(alone, y + (past + row) * out, out * sizeof(float)));
-        check_last_head(&a, path, length, alone);
+        check_last_head(&a, path, length, length - 1, alone);
     }
+
+    const float *block[MOST];
+    for (int64_t position = 0; position < past + rows; position++) block[position] = qkv + position * in;
+    a.qkv = block[past], a.y = y, a.past = past, a.rows = rows, a.parents = chain, a.window = 0, a.sees_all = true;
+    EXPECT(!run_attention(set, &pool, &a));
+    absorb(y, rows * out);
+    for (int64_t row = 0; row < rows; row++) check_last_head(&a, block, past + rows, past + row, y + row * out);
     a.past = a.capacity;
     EXPECT(run_attention(set, &pool, &a));
     void *buffers[] = {qkv, y, alone, cos, sin, norms, a.keys, a.values};

@@ -3,10 +3,10 @@
 import json
 
 import numpy as np
-import torch
 from safetensors.torch import load_file, save_file
 
 from draftline.reference import sequence_logits
+from heads.published import mimo_module
 from support.bundles import open_parts
 from support.tiny import LLAMA, edit_json, write_checkpoint
 
@@ -95,6 +95,7 @@ def edit_tensors(folder, change):
 
 
 def turn_into_mimo(qwen2):
+    """Returns the tensors of the MTP module that it adds."""
     edit_json(
         qwen2 / "config.json",
         model_type="mimo",
@@ -104,8 +105,9 @@ def turn_into_mimo(qwen2):
         num_nextn_predict_layers=1,
         use_mrope=False,
     )
-    extra = {"model.mtp_layers.0.input_proj.weight": torch.ones(64, 128)}
-    edit_tensors(qwen2, lambda tensors: tensors.update(extra))
+    module = mimo_module(json.loads((qwen2 / "config.json").read_text())["intermediate_size"])
+    edit_tensors(qwen2, lambda tensors: tensors.update(module))
+    return module
 
 
 def gemma_with_vision():

@@ -83,7 +83,7 @@ def test_a_window_that_is_one_too_wide_would_be_noticed(family_pair, tmp_path):
     assert mean_kl(log_softmax(expected), log_softmax(logits)) > 0.1
 
 
-def test_mimo_is_qwen2_without_its_extra_layers_or_its_code(family_pair, tmp_path):
+def test_mimo_is_qwen2_and_its_code_is_not_run(family_pair, tmp_path):
     target, _, expected = family_pair("qwen2")
     mimo = shutil.copytree(target, tmp_path / "mimo")
     turn_into_mimo(mimo)

@@ -37,7 +37,6 @@ from draftline_export.training.trainer import Trainer
 from draftline_export.training.writing import write_answers
 
 _EVALUATION_SHARE = 0.025
-_WRITING_SHARE = 0.5
 # What the end of the job takes, in units of the first evaluation and of loading the target.
 _RESERVED_EVALUATIONS, _RESERVED_LOADS, _RESERVED_SHARE = 2.0, 8.0, 0.01
 _AVERAGED_STEPS = 10
@@ -159,7 +158,7 @@ class TrainingJob:
         self._check_is_source(teacher)
         if not journal.resumed:
             journal.reserve += _RESERVED_LOADS * (journal.spent - began)
-        deadline = _WRITING_SHARE * (self._budget - journal.reserve)
+        deadline = METHODS[self._request.method].writing_share * (self._budget - journal.reserve)
         task = self._progress.add_task(f"answers, on {self._compute}", total=deadline)
 
         def seconds_left() -> float:
@@ -198,12 +197,10 @@ class TrainingJob:
     def _train(self, corpus: Corpus) -> tuple[Path, list[float]]:
         _release_memory()
         torch.manual_seed(0)
-        journal, materials = (
-            self._journal,
-            Materials(self._target, self._draft, corpus, self._compute),
-        )
+        journal = self._journal
+        materials = Materials(self._target, self._draft, corpus, self._compute)
         method = METHODS[self._request.method](materials)
-        trainer = Trainer(method)
+        trainer = Trainer(method, self._compute)
         if journal.trainer:
             trainer.restore(journal.trainer)
         span = self._budget - journal.reserve - journal.training_began

@@ -5,23 +5,22 @@ from typing import Any
 import torch
 
 from draftline.errors import TrainingError
+from draftline_export.training.compute import Compute
 from draftline_export.training.corpus import Batch
 from draftline_export.training.methods.base import Method
+from draftline_export.training.muon import Muon
 
 _WARM_UP_STEPS = 10
-_WEIGHT_DECAY = 0.0
 _LARGEST_GRADIENT = 1.0
 
 
 class Trainer:
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, compute: Compute) -> None:
         self._method = method
         self._weights = list(method.trained.values())
         matrices, vectors = ([w for w in self._weights if w.dim() == n] for n in (2, 1))
         self._optimizers = {
-            torch.optim.Muon(
-                matrices, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
-            ): method.matrix_rate,
+            Muon(matrices, compute.dtype): method.matrix_rate,
             torch.optim.Adam(vectors, betas=(0.9, 0.98)): method.vector_rate,
         }
         self.losses: list[float] = []

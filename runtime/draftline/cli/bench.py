@@ -22,6 +22,7 @@ from draftline.cli.arguments import (
     read_options,
 )
 from draftline.cli.display import progress_bar
+from draftline.head_format import MARKOV
 from draftline.loading import Loaded
 from draftline.machine import processor_name
 from draftline.prompt_files import read_prompts
@@ -92,19 +93,24 @@ def _unused_stem(folder: Path, name: str) -> Path:
 
 
 def _describe(loaded: Loaded, benchmark: Benchmark) -> dict[str, Any]:
-    models = loaded.bundle.manifest.models
+    models = {
+        role: f"{Path(model.source).name} in {model.precision}"
+        for role, model in loaded.bundle.manifest.models.items()
+        if not (model.head and model.head.kind == MARKOV)
+    }
     return {
         "draftline": version("draftline"),
         "processor": processor_name(),
         "backend": loaded.backends["target"].description,
         "power_mode": jetson.power_mode(),
         "energy_source": benchmark.meter.source if benchmark.meter else None,
-        "models": {role: f"{Path(m.source).name} in {m.precision}" for role, m in models.items()},
+        "models": models,
     }
 
 
 def _print_summary(summary: Summary, setup: dict[str, Any]) -> None:
-    print(", drafted by ".join(setup["models"].values()))
+    target, *drafts = setup["models"].values()
+    print(f"{target}, drafted by {', '.join(drafts)}" if drafts else target)
     print(f"{setup['processor']}; {setup['backend']}")
     Console().print(make_table(summary))
     print(f"prefill, which these speeds exclude: {summary.prefill_tokens_per_second:.0f} tokens/s")

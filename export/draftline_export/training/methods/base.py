@@ -25,11 +25,15 @@ class Materials:
 
 
 class Method(Protocol):
+    writing_share: float
+    """Of the job's time, for the target to write answers in."""
     batch_tokens: int
     matrix_rate: float
     """Muon's learning rate, for the matrices."""
     vector_rate: float
     """Adam's, for gains and biases."""
+
+    def __init__(self, materials: Materials) -> None: ...
 
     @property
     def trained(self) -> Mapping[str, Array]: ...

@@ -26,6 +26,7 @@ from draftline_export.training.parameters import load_weights, stacks, unstack
 class DistillMethod:
     """The embedding and the output matrix stay frozen: few of their rows occur in the text."""
 
+    writing_share = 0.5
     batch_tokens = 1024
     matrix_rate = 3e-4
     vector_rate = 3e-4

@@ -24,6 +24,7 @@ _VOCABULARY_STEP = 128
 
 
 class HeadMethod:
+    writing_share = 0.65
     batch_tokens = 1024
     matrix_rate = 3e-3
     vector_rate = 3e-3

@@ -22,7 +22,7 @@ class DeviceCache:
         self._stream = stream
         self.in_place = graph == FUSED or not model.layers
         self._names = [name for layer in range(model.layers) for name in cache_names(layer)]
-        planes_per_tensor = model.kv_heads if self.in_place else 1
+        planes_per_tensor = model.kv_heads if self.in_place and model.layers else 1
         self._planes = len(self._names) * planes_per_tensor
         self._row = model.kv_heads // planes_per_tensor * model.head_dim * _VALUE_BYTES
         self._pitch = self._row * cache_capacity(context)

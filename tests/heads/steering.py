@@ -1,0 +1,20 @@
+"""Makes random heads right some of the time, and has a fixed planner verify trees."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+
+PROMPT = np.random.default_rng(0).integers(3, 320, 37).tolist()
+FEW_TOKENS = dict.fromkeys([10, 52, 94], 100)
+"""A logit_bias that leaves the drafter and the target only three choices."""
+
+
+@contextmanager
+def trees(loaded):
+    start, possible = loaded.decoder.start, loaded.backends["target"].supports_trees
+    with patch.object(
+        loaded.decoder, "start", lambda *a, **k: replace(start(*a, **k), branches=possible)
+    ):
+        yield

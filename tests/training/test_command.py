@@ -1,0 +1,208 @@
+"""`draftline train`, from its flags to the bundle."""
+
+import re
+import shutil
+
+import pytest
+
+import draftline
+from draftline.bundle import open_bundle
+from draftline.cli.train import METHODS
+from draftline_export.staging import staged_folder
+from draftline_export.training import job
+from draftline_export.training.methods import METHODS as IMPLEMENTED
+from draftline_export.training.methods.distill import DistillMethod
+from draftline_export.training.trainer import Trainer
+from gpu.helpers import loaded_on_cpu
+from support.bundles import STORY, export
+from support.tiny import edit_json, write_checkpoint
+
+SUMMARY = re.compile(r"(\d+) steps on .* of (\d+) answers, loss (\S+) to (\S+), in (\S+) minutes")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def checkpoint_of(out):
+    return re.search(r"the checkpoint is in (\S+),", out)[1]
+
+
+def assert_decodes(pipeline, drafter):
+    for sampling in ({}, {"temperature": 0.8, "seed": 3}):
+        plain = pipeline.generate(STORY, drafter="none", max_tokens=48, **sampling)
+        result = pipeline.generate(
+            STORY, drafter=drafter, draft_length=3, max_tokens=48, **sampling
+        )
+        assert result.token_ids == plain.token_ids
+        assert result.stats.drafted_by_drafter[drafter] > 0
+
+
+def test_the_command_offers_every_method():
+    assert set(METHODS) == set(IMPLEMENTED)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_loss_falls_and_the_result_decodes(train, bundle, tiny_target, tmp_path, cli, method):
+    role, drafter = ("draft", "model") if method == "distill" else (method, method)
+    weights = (bundle / "target.weights").read_bytes()
+    status, out, err = train(method)
+    assert status == 0, err
+    steps, _, first, last, minutes = map(float, SUMMARY.search(out).groups())
+    assert steps >= 10 and last < first and minutes <= 0.2
+    assert f"added the drafter '{drafter}'" in out and "speed over plain" in out
+    assert open_bundle(bundle).manifest.models[role].source == checkpoint_of(out)
+    assert (bundle / "target.weights").read_bytes() == weights
+    assert cli("check", bundle)[0] == 0
+    with draftline.load(bundle) as pipeline:
+        assert_decodes(pipeline, drafter)
+
+    again = export(tmp_path / "gpu", tiny_target, device="tensorrt", **{role: checkpoint_of(out)})
+    with loaded_on_cpu(again, "fused") as loaded:
+        assert loaded.pipeline.generate(
+            STORY, drafter=drafter, draft_length=2, max_tokens=4
+        ).stats.drafted
+
+
+def test_a_second_head_shares_the_answers_and_keeps_the_first(train, bundle):
+    counts = [int(SUMMARY.search(train(method)[1])[2]) for method in ("mtp", "dspark")]
+    assert counts[1] > 1.5 * counts[0]
+    with draftline.load(bundle) as pipeline:
+        for drafter in ("model", "mtp", "dspark"):
+            assert_decodes(pipeline, drafter)
+
+
+def test_a_trained_head_is_refused_by_a_target_of_the_same_shape(train, refusal, tmp_path):
+    head, other = checkpoint_of(train("medusa")[1]), write_checkpoint(tmp_path / "other", seed=1)
+    assert "whose weights differ" in refusal("--target", other, "--medusa", head)
+
+
+def test_a_worse_drafter_leaves_the_bundle_alone(train, bundle, monkeypatch):
+    monkeypatch.setattr(DistillMethod, "matrix_rate", 1.0)
+    before = contents(bundle)
+    status, out, _ = train("distill")
+    assert status == 0 and "unchanged" in out
+    assert contents(bundle) == before
+
+
+def test_an_interrupted_job_resumes_where_it_was(train, bundle, monkeypatch):
+    step, begun, before = Trainer.step, [], contents(bundle)
+
+    def interrupt_once(trainer, *arguments):
+        begun.append(
+            (len(trainer.losses), sum(w.sum().item() for w in trainer.state()["weights"].values()))
+        )
+        if len(begun) == 6:
+            raise KeyboardInterrupt
+        step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "step", interrupt_once)
+    assert train("mtp")[0] == 130
+    assert contents(bundle) == before
+    monkeypatch.setattr(job, "write_answers", None)
+    status, out, _ = train("mtp")
+    assert status == 0 and begun[6] == begun[5] != begun[4]
+    assert float(SUMMARY.search(out)[5]) <= 0.2
+    assert not list(bundle.parent.glob("bundle.training/*.progress"))
+
+
+def test_a_failure_at_the_end_loses_neither_the_bundle_nor_the_training(train, bundle, monkeypatch):
+    build, before = job.build_candidate, contents(bundle)
+
+    def fill_the_disk(*arguments):
+        build(*arguments)
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "build_candidate", fill_the_disk)
+        status, _, err = train("medusa")
+    assert status == 1 and "No space left" in err and contents(bundle) == before
+    monkeypatch.setattr(Trainer, "step", None)
+    assert "added the drafter" in train("medusa")[1]
+
+
+def test_too_little_time_is_an_error(train, bundle):
+    before = contents(bundle)
+    status, _, err = train("mtp", "--minutes", 0.01)
+    assert status == 1 and "give it more time" in err and contents(bundle) == before
+    assert train("mtp")[0] == 0
+
+
+@pytest.fixture
+def refused(train, bundle, monkeypatch):
+    """refused(method, *flags) is the error, which must come before any work."""
+    monkeypatch.setattr(job, "evaluate", None)
+
+    def run(*arguments):
+        status, out, err = train(*arguments)
+        assert (status, out) == (1, "") and "Traceback" not in err
+        assert not list(bundle.parent.glob("*.training"))
+        return err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("\n \n", "holds no prompts"),
+        ('{"prompt": "a"}\n{"prompt": }', "line 2"),
+        ('{"text": "a"}', "has no 'prompt'"),
+        ("same\nsame", "two or more different prompts"),
+        ("short\n" + "long " * 600, "line 2"),
+    ],
+    ids=["empty", "malformed", "no-key", "one", "too-long"],
+)
+def test_a_bad_prompt_file_is_refused(refused, prompts, text, cause):
+    prompts.write_text(text)
+    assert cause in refused("mtp")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--prompts", "absent.txt"), "absent.txt"),
+        (("--minutes", "nan"), "--minutes"),
+        (("--minutes", 0), "--minutes"),
+        (("--max-tokens", 1), "--max-tokens"),
+        (("--device", "tpu"), "tpu"),
+        (("--draft", "x"), "only to distill"),
+    ],
+)
+def test_a_bad_flag_is_refused(refused, flags, cause):
+    assert cause in refused("mtp", *flags)
+
+
+def test_a_work_folder_inside_the_bundle_is_refused(refused, bundle):
+    assert "inside the bundle" in refused("mtp", "--work-dir", bundle / "work")
+
+
+def test_a_bundle_that_another_job_holds_is_refused(refused, bundle):
+    with pytest.raises(InterruptedError), staged_folder(bundle):
+        assert "another export or training" in refused("mtp")
+        raise InterruptedError
+
+
+def test_distill_needs_a_draft(refused, bundle, tiny_target):
+    export(bundle, tiny_target)
+    assert "has no draft model" in refused("distill")
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_a_missing_source_is_refused(refused, bundle, tiny_target, tmp_path, role):
+    sources = {"target": tiny_target, "draft": tiny_target}
+    sources[role] = shutil.copytree(tiny_target, tmp_path / "gone")
+    export(bundle, **sources)
+    (sources[role] / "model.safetensors").unlink()
+    assert f"the {role}'s source checkpoint" in refused("distill")
+    shutil.rmtree(sources[role])
+    assert f"--{role} names another place" in refused("distill")
+
+
+def test_a_moved_target_must_be_the_same_model(train, tiny_target, tmp_path):
+    other = write_checkpoint(tmp_path / "other", seed=1)
+    status, _, err = train("medusa", "--target", other)
+    assert status == 1 and "their logits differ" in err
+    moved = shutil.copytree(tiny_target, tmp_path / "moved")
+    edit_json(moved / "config.json", _name_or_path="elsewhere")
+    assert train("medusa", "--target", moved)[0] == 0
