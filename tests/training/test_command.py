@@ -66,7 +66,7 @@ def test_the_loss_falls_and_the_result_decodes(train, bundle, tiny_target, tmp_p
 
 def test_a_second_head_shares_the_answers_and_keeps_the_first(train, bundle):
     counts = [int(SUMMARY.search(train(method)[1])[2]) for method in ("mtp", "dspark")]
-    assert counts[1] > 1.5 * counts[0]
+    assert counts[0] < counts[1] < 2 * counts[0]
     with draftline.load(bundle) as pipeline:
         for drafter in ("model", "mtp", "dspark"):
             assert_decodes(pipeline, drafter)

@@ -52,7 +52,7 @@ def test_the_exported_head_drafts_what_the_loss_saw(
     """With disturbed weights and a trimmed vocabulary, so that every part counts."""
     monkeypatch.setattr(head, "_VOCABULARY_RANGE", (256, 256))
     corpus = Corpus(tmp_path / "answers")
-    corpus.add(teacher_of(tiny_target).answer([TOKENS[:9]], 8, [], 0, lambda: False))
+    corpus.add(teacher_of(tiny_target).answer([TOKENS[:9]], 8, [], 0, lambda: False), 0)
     request = Request(method=name, bundle=untrained, prompts=Path(), minutes=1)
     torch.manual_seed(0)
     method = METHODS[name](

@@ -40,9 +40,11 @@ class BlockHead(Head):
     def norms(self) -> list[Norm]:
         return [self.hidden_norm, self.final_norm, *(n for b in self.blocks for n in b.norms)]
 
-    def final_states(self, ops: HeadLowering[V], states: V, in_block: V) -> V:
+    def context(self, ops: HeadLowering[V], states: V) -> V:
+        return ops.normalize(project_residuals(ops, states, self.projection), self.hidden_norm)
+
+    def final_states(self, ops: HeadLowering[V], text: V, in_block: V) -> V:
         """Only the block's rows mean anything. The text's are there for their keys and values."""
-        text = ops.normalize(project_residuals(ops, states, self.projection), self.hidden_norm)
         x = ops.embed(self.embedding, 1.0)
         for layer, block in enumerate(self.blocks):
             own = ops.multiply(ops.normalize(x, block.attention_norm), in_block)
@@ -50,7 +52,8 @@ class BlockHead(Head):
         return ops.normalize(x, self.final_norm)
 
     def logits(self, ops: HeadLowering[V]) -> V:
-        final = self.final_states(ops, *self.inputs(ops))
+        states, in_block = self.inputs(ops)
+        final = self.final_states(ops, self.context(ops, states), in_block)
         if self.confidence:
             ops.emit(ops.linear(final, self.confidence), 1)
         return ops.linear(ops.wanted_rows(final), self.head)

@@ -64,6 +64,8 @@ class Corpus:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.answers: list[Answer] = []
+        self.seconds = 0.0
+        """That writing them took."""
         self._files = 0
         folder.mkdir(parents=True, exist_ok=True)
         while self._next_file.is_file():
@@ -73,9 +75,10 @@ class Corpus:
     def written_tokens(self) -> int:
         return sum(len(answer.tokens) - answer.prompt_length + 1 for answer in self.answers)
 
-    def add(self, answers: Sequence[Answer]) -> None:
+    def add(self, answers: Sequence[Answer], seconds: float) -> None:
         tensors = {name: torch.cat([getattr(a, name) for a in answers]) for name in _RECORDS}
         tensors["lengths"] = torch.tensor([(a.prompt_length, len(a.tokens)) for a in answers])
+        tensors["seconds"] = torch.tensor([seconds])
         with staged_file(self._next_file) as path:
             save_file(tensors, path)
         self._read_next()
@@ -111,6 +114,7 @@ class Corpus:
         prompts, lengths = tensors["lengths"].T.tolist()
         records = (tensors[name].split(lengths) for name in _RECORDS)
         self.answers += [Answer(*fields) for fields in zip(prompts, *records, strict=True)]
+        self.seconds += tensors["seconds"].item()
         self._files += 1
 
 

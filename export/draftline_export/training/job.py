@@ -158,8 +158,11 @@ class TrainingJob:
         self._check_is_source(teacher)
         if not journal.resumed:
             journal.reserve += _RESERVED_LOADS * (journal.spent - began)
-        deadline = METHODS[self._request.method].writing_share * (self._budget - journal.reserve)
-        task = self._progress.add_task(f"answers, on {self._compute}", total=deadline)
+        # Answers that are already there count toward the share, whichever job wrote them.
+        share, now = METHODS[self._request.method].writing_share, journal.spent
+        whole = self._budget - journal.reserve - now + corpus.seconds
+        deadline = now + share * whole - corpus.seconds
+        task = self._progress.add_task(f"answers, on {self._compute}", total=max(deadline, now))
 
         def seconds_left() -> float:
             self._progress.update(task, completed=(spent := journal.spent))

@@ -60,12 +60,17 @@ class TorchLowering:
     def add_normalized(self, x: Array, norm: Norm, residual: Array) -> Array:
         return residual + self.normalize(x, norm)
 
-    def attention(self, qkv: Array, attention: Attention, layer: int) -> Array:
-        (batch, rows, _), groups, size = qkv.shape, attention.kv_heads, attention.head_dim
-        by_head = qkv.view(batch, rows, -1, size).transpose(1, 2)
-        queries, keys, values = by_head.split([attention.heads, groups, groups], 1)
+    def split_heads(self, qkv: Array, attention: Attention) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, as [batch, heads, rows, head size]."""
+        by_head = qkv.unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
+        queries, keys, values = by_head.split([attention.heads, *[attention.kv_heads] * 2], 1)
         queries = self._rotate(self.normalize(queries, attention.query_norm), attention.rope)
         keys = self._rotate(self.normalize(keys, attention.key_norm), attention.rope)
+        return queries, keys, values
+
+    def attention(self, qkv: Array, attention: Attention, layer: int) -> Array:
+        (batch, rows, _), groups, size = qkv.shape, attention.kv_heads, attention.head_dim
+        queries, keys, values = self.split_heads(qkv, attention)
         if self.memory:
             keys, values = self.memory(layer, keys, values)
         # Heads that share a key become more rows, so that the keys aren't repeated.

@@ -47,9 +47,9 @@ def write_answers(
         room = min(max_tokens, context - max(map(len, batch)))
         temperature = _LATER_TEMPERATURE if laps else 0
         answers = teacher.answer(batch, room, end_tokens, temperature, lambda: seconds_left() <= 0)
-        if answers:
-            corpus.add(answers)
-            yield
         after = seconds_left()
+        if answers:
+            corpus.add(answers, before - after)
+            yield
         fitting = int(len(batch) * after / max(before - after, 1e-9))
         size = min(max(fitting, _FIRST_BATCH), _MOST_BATCH)

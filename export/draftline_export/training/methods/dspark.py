@@ -6,19 +6,22 @@ import torch
 from torch.nn import functional
 
 from draftline_export.heads.dspark import CONFIDENCE, MARKOV_IN, MARKOV_OUT, describe_block_head
+from draftline_export.layers import Block
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
 from draftline_export.training.lowering import TorchLowering, bias_name
 from draftline_export.training.methods.base import Materials, cross_entropy
 from draftline_export.training.methods.head import HeadMethod
 
-_LAYERS = 1
 _BLOCK = 4
 _RANK = 256
-_ANCHOR_SHARE = 0.5
-_DECAY_LENGTH = 4.0
-_ENTROPY_WEIGHT, _DISTANCE_WEIGHT, _CONFIDENCE_WEIGHT = 1.0, 0.9, 1.0
+_ANCHOR_SHARE = 0.4
+_DECAY_LENGTH = 2.0
+_STATE_WEIGHT, _DISTANCE_WEIGHT = 3.0, 0.9
 _NEAR_FREQUENCIES = 8
+_FIRST_SHARPNESS = 2.2
+_FIRST_SCALE = 0.1
+_FIRST_SHARE = 0.6
 _TABLE_CHUNK = 4096
 
 
@@ -29,7 +32,7 @@ class DsparkMethod(HeadMethod):
     def __init__(self, materials: Materials) -> None:
         super().__init__(materials)
         hidden, rank = self.hidden, min(_RANK, self.hidden)
-        self.config |= self.layer_config(_LAYERS) | {
+        self.config |= self.layer_config(1) | {
             "architectures": ["Qwen3DSparkModel"],
             "model_type": "qwen3",
             "attention_bias": True,
@@ -47,15 +50,12 @@ class DsparkMethod(HeadMethod):
         for name in (f"{CONFIDENCE}.from.0", f"{CONFIDENCE}.from.0.biases"):
             del self.weights[name]
         self.add(CONFIDENCE, torch.zeros(hidden + rank + 1))
-        self.add(head.final_norm.weight.name, self.target_gain())
-        self.add("markov.inner", torch.randn(2 * hidden, hidden) * hidden**-0.5)
-        self.add("markov.in", torch.randn(rank, 2 * hidden) * hidden**-0.5)
-        self.add("markov.out", torch.zeros(hidden, rank))
-        self._look_at_the_last_state()
+        self._gain = self.target_gain().to(materials.compute.device)
         first = materials.corpus.answers[0]
         by_tap = first.states[first.prompt_length - 1 :].float().unflatten(1, (-1, hidden))
         scales = by_tap.square().mean((0, 2)).rsqrt().repeat_interleave(hidden)
         self._state_scales = scales.to(materials.compute.device)
+        self._start_as_a_linear_fit(rank)
 
     def loss(self, batch: Batch) -> Array:
         head, device = self._head, batch.tokens.device
@@ -69,68 +69,101 @@ class DsparkMethod(HeadMethod):
 
         final = self._run(batch, anchors, places, depths)[known]
         before = self._markov_table(batch.tokens[at])
-        hidden = final + self._linear(before, "markov.out")
-        drafted, wanted = self.compare(head, hidden, batch, at)
+        state = final + self.linear(before, "markov.out")
+        drafted, wanted = self.compare(head, state * self._gain, batch, at)
         overlap = torch.minimum(drafted.exp(), wanted).sum(-1)
         seen = torch.cat([final, before, torch.ones_like(final[:, :1])], -1).detach()
-        doubt = functional.binary_cross_entropy_with_logits(
-            seen @ self.weights[CONFIDENCE] / self.hidden**0.5, overlap.detach(), reduction="none"
+        losses = functional.binary_cross_entropy_with_logits(
+            seen @ self.weights[CONFIDENCE], overlap.detach(), reduction="none"
         )
-        losses = _ENTROPY_WEIGHT * cross_entropy(drafted, wanted) + _CONFIDENCE_WEIGHT * doubt
-        losses += _DISTANCE_WEIGHT * 2 * (1 - overlap)
+        losses = losses + cross_entropy(drafted, wanted) + _DISTANCE_WEIGHT * 2 * (1 - overlap)
+        losses = losses + _STATE_WEIGHT * self.state_error(state, batch, at)
         emphasis = torch.exp(-depths[known] / _DECAY_LENGTH)
         return (emphasis * losses).sum() / emphasis.sum()
 
     def save(self, folder: Path) -> None:
-        head, weights = self._head, self.weights
-        tokens = torch.arange(self.target.embedding.outputs, device=self._state_scales.device)
-        confidence = weights[CONFIDENCE] / self.hidden**0.5
+        head, weights, gain = self._head, self.weights, self._gain
+        tokens = torch.arange(self.target.embedding.outputs, device=gain.device)
+        output, confidence = weights[head.head.name].float() * gain, weights[CONFIDENCE]
         with torch.no_grad():
+            table = torch.cat([*map(self._markov_table, tokens.split(_TABLE_CHUNK))])
             changed = {
                 "fc.weight": weights[head.projection.name] * self._state_scales,
-                MARKOV_IN + ".weight": torch.cat(
-                    [*map(self._markov_table, tokens.split(_TABLE_CHUNK))]
-                ),
-                MARKOV_OUT + ".weight": weights[head.head.name].float() @ weights["markov.out"],
+                "lm_head.weight": output,
+                MARKOV_IN + ".weight": table,
+                MARKOV_OUT + ".weight": output @ weights["markov.out"],
                 CONFIDENCE + ".weight": confidence[None, :-1],
                 CONFIDENCE + ".bias": confidence[-1:],
             }
         self.write(folder, head, changed)
 
     def _run(self, batch: Batch, anchors: Array, places: Array, depths: Array) -> Array:
-        """Every block at once, after the text. Each sees the text before its anchor, and itself."""
-        head, (texts, length) = self._head, batch.tokens.shape
+        """Every block at once. Each sees the text before its anchor, and itself."""
+        head, dtype = self._head, self.materials.compute.dtype
+        text = TorchLowering(self.weights, dtype, positions=batch.positions)
+        context = head.context(text, batch.states * self._state_scales)
+
+        def memory(layer: int, keys: Array, values: Array) -> tuple[Array, Array]:
+            block = head.blocks[layer]
+            _, *earlier = text.split_heads(text.linear(context, block.qkv), block.attention)
+            return torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
+
         starts = anchors.repeat_interleave(head.size, 1)
         tokens = torch.where(depths == 0, batch.tokens.gather(1, starts), head.mask_token)
         sees_text = batch.positions[:, None] < starts[:, :, None]
-        sees_blocks = starts[:, :, None] == starts[:, None]
-        rows = length + starts.shape[1]
-        own = torch.eye(length, rows, dtype=torch.bool, device=tokens.device).expand(texts, -1, -1)
-        ops = TorchLowering(
-            self.weights,
-            self.materials.compute.dtype,
-            torch.cat([batch.tokens, tokens], 1),
-            torch.cat([batch.positions.expand(texts, -1), places], 1),
-            torch.cat([own, torch.cat([sees_text, sees_blocks], 2)], 1),
-        )
-        states = functional.pad(batch.states * self._state_scales, (0, 0, 0, rows - length))
-        in_block = (torch.arange(rows, device=tokens.device) >= length)[:, None]
-        return head.final_states(ops, states, in_block)[:, length:]
+        visible = torch.cat([sees_text, starts[:, :, None] == starts[:, None]], 2)
+        ops = TorchLowering(self.weights, dtype, tokens, places, visible, memory=memory)
+        return head.final_states(ops, 0, 1)
+
+    def _embed(self, tokens: Array) -> Array:
+        return self.normalize(self.weights[self._head.embedding.name][tokens])
 
     def _markov_table(self, tokens: Array) -> Array:
-        rows = self.weights[self._head.embedding.name][tokens].float()
-        inner = self._linear(functional.rms_norm(rows, (self.hidden,)), "markov.inner")
-        return self._linear(functional.silu(inner), "markov.in")
+        rows = self._embed(tokens)
+        inner = functional.silu(self.linear(rows, "markov.inner"))
+        return self.linear(rows, "markov.direct") + self.linear(inner, "markov.in")
 
-    def _linear(self, x: Array, name: str) -> Array:
-        dtype = self.materials.compute.dtype
-        return functional.linear(x.to(dtype), self.weights[name].to(dtype)).float()
+    def _start_as_a_linear_fit(self, rank: int) -> None:
+        """The block's first row copies the fit's share from the last state, and the Markov tables
+        hold the strongest part of the token's."""
+        head, hidden = self._head, self.hidden
 
-    def _look_at_the_last_state(self) -> None:
-        """A block reaches the target's states only by attention. Equal biases on the queries'
-        and keys' fast rotations make that favour the nearest positions from the first step."""
-        for block in self._head.blocks:
-            attention = block.attention
-            bias = torch.zeros(3, attention.heads, attention.head_dim)
-            bias[:2, :, :_NEAR_FREQUENCIES] = (attention.head_dim / _NEAR_FREQUENCIES) ** 0.5 * 2
-            self.add(bias_name(block.qkv), bias.flatten())
+        def inputs(batch: Batch) -> Array:
+            states = batch.states[:, :-1] * self._state_scales
+            return torch.cat([states, self._embed(batch.tokens[:, 1:])], -1)
+
+        of_states, of_token = self.fit_next_state(inputs).split([head.features, hidden], 1)
+        self.add(head.projection.name, of_states)
+        directions = torch.linalg.svd(of_token).U[:, :rank]
+        self.add("markov.out", directions)
+        self.add("markov.direct", directions.T @ of_token)
+        self.add("markov.inner", torch.randn(2 * hidden, hidden) * hidden**-0.5)
+        self.add("markov.in", torch.zeros(rank, 2 * hidden))
+        self.weights[head.final_norm.weight.name].data *= _FIRST_SHARE
+        (block,) = head.blocks
+        self._copy_the_row_before(block)
+        # The later rows start at the usual state, rather than at a copy of a mask's embedding.
+        self.weights[block.attention_norm.weight.name].data *= _FIRST_SCALE
+        usual = self.normalize(self.materials.corpus.answers[0].states[:, -hidden:]).mean(0)
+        self.add(bias_name(block.output), usual)
+
+    def _copy_the_row_before(self, block: Block) -> None:
+        """A block reaches the target's states only by attention, and would take many steps to find
+        the last one. Biases on the fast rotations make a query match the key one place back."""
+        attention, weights = block.attention, self.weights
+        assert attention.rope and attention.query_norm and attention.key_norm
+        width, half = attention.heads * attention.head_dim, attention.head_dim // 2
+        angles = torch.tensor(attention.rope.frequencies[:_NEAR_FREQUENCIES])
+        bias, near = torch.zeros(3, attention.heads, 2, half), slice(len(angles))
+        bias[0, :, 0, near], bias[1, :, 0, near], bias[1, :, 1, near] = (
+            1,
+            angles.cos(),
+            angles.sin(),
+        )
+        self.add(bias_name(block.qkv), bias.flatten() * (attention.head_dim / len(angles)) ** 0.5)
+        copy = torch.eye(width, self.hidden)
+        faint = _FIRST_SCALE * weights[block.qkv.name][: 2 * width].cpu()
+        self.add(block.qkv.name, torch.cat([faint, copy]))
+        self.add(block.output.name, copy.T)
+        for norm in (attention.query_norm, attention.key_norm):
+            weights[norm.weight.name].data *= _FIRST_SHARPNESS

@@ -1,7 +1,8 @@
 """What training any head takes: a draft vocabulary, fresh weights, and a checkpoint at the end."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,16 @@ from draftline_export.training.parameters import place, stacks, unstack
 
 # A small text can teach only its common tokens, and each one more makes every draft slower.
 _TEXT_PER_TOKEN = 32
-_VOCABULARY_RANGE = (4096, 32768)
+_VOCABULARY_RANGE = (8192, 32768)
 _VOCABULARY_STEP = 128
+_FITTED_BATCHES = 32
+_RIDGE = 0.01
 
 
 class HeadMethod:
     writing_share = 0.65
     batch_tokens = 1024
-    matrix_rate = 3e-3
+    matrix_rate = 2e-3
     vector_rate = 3e-3
 
     def __init__(self, materials: Materials) -> None:
@@ -86,7 +89,9 @@ class HeadMethod:
                 self.add(name, torch.randn(shape) * shape[1] ** -0.5)
 
     def add(self, name: str, weight: Array) -> None:
-        self.weights[name] = place(weight.detach().clone(), self.materials.compute, trained=True)
+        self.weights[name] = place(
+            weight.detach().contiguous().clone(), self.materials.compute, trained=True
+        )
 
     def target_gain(self) -> Array:
         norm = self.target.final_norm
@@ -98,6 +103,30 @@ class HeadMethod:
     @property
     def taps(self) -> list[int]:
         return recorded_taps(self.target)
+
+    def linear(self, x: Array, name: str) -> Array:
+        dtype = self.materials.compute.dtype
+        return torch.nn.functional.linear(x.to(dtype), self.weights[name].to(dtype)).float()
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def fit_next_state(self, inputs: Callable[[Batch], Array]) -> Array:
+        """The least-squares matrix from `inputs`, which has a row for each token but the last,
+        to the next token's normalized state. Alone, it already drafts better than a bigram."""
+        moments = products = rows = 0
+        batches = self.materials.corpus.batches(self.batch_tokens, self.materials.compute.device, 0)
+        for batch in islice(batches, _FITTED_BATCHES):
+            at = batch.labelled[:, 1:]
+            x, y = inputs(batch)[at], self.normalize(self.final_states(batch)[:, 1:][at])
+            moments, products, rows = moments + x.T @ x, products + x.T @ y, rows + len(x)
+        ridge = _RIDGE * rows * torch.eye(x.shape[1], device=x.device)
+        return torch.linalg.solve(moments + ridge, products).T.contiguous()
+
+    def state_error(self, predicted: Array, batch: Batch, at: Any) -> Array:
+        """By row. The target's state teaches far more than its likeliest tokens do."""
+        return (predicted - self.normalize(self.final_states(batch)[at])).square().mean(-1)
+
+    def normalize(self, x: Array) -> Array:
+        return torch.nn.functional.rms_norm(x.float(), x.shape[-1:])
 
     def compare(
         self,

@@ -14,7 +14,6 @@ from draftline_export.training.methods.head import HeadMethod
 
 _STEPS = 2
 _DECAY = 0.6
-# Of the distance to the target's next state, which teaches far more per token than its label.
 _STATE_WEIGHT = 3.0
 
 
@@ -28,6 +27,7 @@ class MtpMethod(HeadMethod):
         (self._head,) = describe_mtp(self.setting(f"{MTP_PREFIX}.input_proj.weight"))
         self.initialize(self._head)
         self.add(self._head.final_norm.weight.name, self.target_gain())
+        self.add(self._head.projection.name, self.fit_next_state(self._projected))
 
     def loss(self, batch: Batch) -> Array:
         """Row p reads token p + 1. In later steps, its state is the last step's of row p - 1."""
@@ -59,6 +59,13 @@ class MtpMethod(HeadMethod):
             total += _DECAY**step * (entropy + _STATE_WEIGHT * error)
             inputs = (torch.zeros_like(state), functional.pad(state[:, :-1], (0, 0, 1, 0)))
         return total
+
+    def _projected(self, batch: Batch) -> Array:
+        """What the projection reads, while the module's own gains are 1."""
+        head, ops = self._head, TorchLowering(self.weights, self.materials.compute.dtype)
+        states = ops.normalize(self.final_states(batch)[:, :-1], head.target_norm)
+        tokens = self.weights[head.embedding.name][batch.tokens[:, 1:]]
+        return torch.cat([self.normalize(states), self.normalize(tokens)], -1)
 
     def save(self, folder: Path) -> None:
         self.write(folder, self._head, {})
