@@ -19,6 +19,11 @@ def bias_name(matrix: Matrix) -> str:
     return f"{matrix.name}.biases"
 
 
+def factor_names(matrix: str) -> tuple[str, str]:
+    """Of the two factors of a low-rank change to a matrix, which it may have."""
+    return f"{matrix}.down", f"{matrix}.up"
+
+
 @dataclass
 class TorchLowering:
     """Values are [batch, rows, features]."""
@@ -46,7 +51,11 @@ class TorchLowering:
     ) -> Array:
         weight = self.weights[matrix.name].to(self.dtype)
         bias = self.weights[bias_name(matrix)].to(self.dtype) if matrix.biases else None
-        y = functional.linear(self.normalize(x, norm).to(self.dtype), weight, bias)
+        x = self.normalize(x, norm).to(self.dtype)
+        y = functional.linear(x, weight, bias)
+        down, up = map(self.weights.get, factor_names(matrix.name))
+        if down is not None and up is not None:
+            y = y + x @ down.to(self.dtype).T @ up.to(self.dtype).T
         return y if residual is None else residual + y
 
     def gated_linear(

@@ -11,24 +11,27 @@ from draftline_export.checkpoint import Checkpoint
 from draftline_export.families import describe
 from draftline_export.shards import INDEX, SINGLE_FILE
 from draftline_export.sources import SMALL_FILES
-from draftline_export.training.compute import Array
+from draftline_export.training.compute import Array, Compute
 from draftline_export.training.corpus import Batch
-from draftline_export.training.lowering import TorchLowering
+from draftline_export.training.lowering import TorchLowering, factor_names
 from draftline_export.training.methods.base import (
     LABEL_TEMPERATURE,
     Materials,
     compare,
     cross_entropy,
 )
-from draftline_export.training.parameters import load_weights, stacks, unstack
+from draftline_export.training.parameters import load_weights, place, stacks, unstack
+
+_RANK = 32
 
 
 class DistillMethod:
-    """The embedding and the output matrix stay frozen: few of their rows occur in the text."""
+    """It trains the gains, the biases, and a low-rank change to each layer's matrices (LoRA). The
+    embedding and the output matrix stay frozen: few of their rows occur in the text."""
 
     writing_share = 0.5
-    batch_tokens = 1024
-    matrix_rate = 3e-4
+    batch_tokens = 384
+    matrix_rate = 1.2e-3
     vector_rate = 3e-4
 
     def __init__(self, materials: Materials) -> None:
@@ -37,10 +40,14 @@ class DistillMethod:
         self._source, self._dtype = materials.draft, materials.compute.dtype
         self._model = model = describe(self._source, materials.target.job.max_context)
         self._checkpoint = Checkpoint(self._source)
-        self._tables = {model.embedding, model.head}
-        trained = {name for name, _ in stacks(model)} - {table.name for table in self._tables}
-        self._weights = load_weights(model, self._checkpoint, materials.compute, trained)
-        self.trained = {name: w for name, w in self._weights.items() if name in trained}
+        vectors = {name for name, parts in stacks(model) if len(parts[0].shape) == 1}
+        self._weights = load_weights(model, self._checkpoint, materials.compute, vectors)
+        for matrix in (matrix for block in model.blocks for matrix in block.matrices):
+            down = torch.randn(_RANK, matrix.inputs) * matrix.inputs**-0.5
+            factors = (down, torch.zeros(matrix.outputs, _RANK))
+            for name, factor in zip(factor_names(matrix.name), factors, strict=True):
+                self._weights[name] = place(factor, materials.compute, trained=True)
+        self.trained = {name: w for name, w in self._weights.items() if w.requires_grad}
 
     def loss(self, batch: Batch) -> Array:
         model, at = self._model, batch.labelled
@@ -54,11 +61,13 @@ class DistillMethod:
         return cross_entropy(*compare(hidden, output, *labels)).mean()
 
     def save(self, folder: Path) -> None:
-        tensors = {
-            n: t.detach().cpu().clone() for n, t in unstack(self._model, self.trained).items()
-        }
-        for part in (part for table in self._tables for part in table.parts):
-            tensors[part.name] = torch.from_numpy(self._checkpoint.read(part))
+        trained = {name: weight.detach().cpu() for name, weight in self.trained.items()}
+        weights = load_weights(self._model, self._checkpoint, Compute("cpu", torch.float32))
+        for name, weight in weights.items():
+            down, up = factor_names(name)
+            if up in trained:
+                weight.addmm_(trained[up], trained[down])
+        tensors = {n: t.clone() for n, t in unstack(self._model, weights | trained).items()}
         save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
         for name in SMALL_FILES:
             if name != INDEX and (self._source.folder / name).is_file():
