@@ -78,7 +78,8 @@ def test_a_trained_head_is_refused_by_a_target_of_the_same_shape(train, refusal,
 
 
 def test_a_worse_drafter_leaves_the_bundle_alone(train, bundle, monkeypatch):
-    monkeypatch.setattr(DistillMethod, "matrix_rate", 1.0)
+    loss = DistillMethod.loss
+    monkeypatch.setattr(DistillMethod, "loss", lambda *arguments: -loss(*arguments))
     before = contents(bundle)
     status, out, _ = train("distill")
     assert status == 0 and "unchanged" in out

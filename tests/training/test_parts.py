@@ -73,6 +73,7 @@ def test_the_exported_head_drafts_what_the_loss_saw(
 
     monkeypatch.setattr(head, "compare", record_loss)
     monkeypatch.setattr("draftline_export.training.methods.dspark._ANCHOR_SHARE", 1)
+    monkeypatch.setattr("draftline_export.training.methods.medusa._THINNING", 1)
     method.loss(next(corpus.batches(1, "cpu", 0)))
     method.save(folder := corpus.folder)
     for module in (one_pass, recurrent):
