@@ -29,7 +29,10 @@ from support.tiny import edit_json, write_checkpoint
 KILLED_EXPORT = """
 import os, pathlib, signal, sys
 from draftline.cli.main import main
+from draftline_export import staging
 method, remaining = sys.argv[1], int(sys.argv[2])
+if method == "rename":  # as on a system that can't swap two folders
+    staging._exchange = lambda *folders: False
 original = getattr(pathlib.Path, method)
 def fatal(*arguments, **keywords):
     global remaining
@@ -169,9 +172,17 @@ def test_a_killed_export_loses_nothing(method, count, bundle, tiny_target, tmp_p
     assert not list(tmp_path.glob(".bundle.p*"))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps folders in one step")
+def test_a_replaced_bundle_is_never_absent(bundle, monkeypatch):
+    monkeypatch.setattr(type(bundle), "rename", None)
+    with staged_folder(bundle) as staging:
+        (staging / "new").write_text("")
+    assert contents(bundle) == {"new": b""}
+
+
 def test_two_exports_can_not_write_one_folder(tiny_target, tmp_path):
     with staged_folder(tmp_path / "bundle") as first:
-        with pytest.raises(ExportError, match="another export is writing"):
+        with pytest.raises(ExportError, match="another export or training is writing"):
             export(tmp_path / "bundle", tiny_target)
         assert first.is_dir()
 

@@ -42,7 +42,10 @@ class ModelDrafter:
             # A sample above the frontier would displace what follows it, and bias the output.
             del wanted[:-1]
         for row, logits in zip(wanted, self._run(tree, nodes, wanted), strict=True):
-            propose(tree, nodes[row], self.name, logits, _CONFIDENCE_TEMPERATURE)
+            self._propose(tree, nodes[row], logits)
+
+    def _propose(self, tree: Tree, node: Node, logits: Logits) -> None:
+        propose(tree, node, self.name, logits, _CONFIDENCE_TEMPERATURE)
 
     def _run(self, tree: Tree, nodes: list[Node], wanted: list[int]) -> Sequence[Logits]:
         """Runs, in one pass, the nodes and the end of the text that the cache doesn't hold."""

@@ -177,7 +177,8 @@ class TensorRtBackend:
         shapes = dynamic_shapes(self._model, self.engine_file.graph, size)
         addresses = self._addresses | inputs.addresses | self._cache.addresses(slot)
         graph = self._model.graphs[self.engine_file.graph]
-        self._engine.bind(context, shapes, {n: addresses[n] for n in graph.inputs | graph.outputs})
+        names = graph.inputs | graph.outputs
+        self._engine.bind(context, shapes, {n: at for n, at in addresses.items() if n in names})
 
     def _enqueue(self, context: int, inputs: MirroredTensors, rows: int) -> None:
         inputs.upload()
