@@ -14,7 +14,6 @@ from draftline.bundle import open_bundle
 from draftline.loading import choose_settings, load_parts
 from draftline.prompt_files import read_prompts
 from draftline.reference import sequence_logits
-from draftline_export.training.request import Request, split_prompts
 
 UNSEEN_PROMPTS = Path(__file__).with_name("unseen_prompts.jsonl")
 
@@ -23,17 +22,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundles", nargs=2, type=open_bundle, metavar="BUNDLE")
     parser.add_argument("--prompts", type=Path, default=UNSEEN_PROMPTS)
-    parser.add_argument("--held-out", action="store_true", help="only those that train holds out")
     arguments = parser.parse_args()
-    if arguments.held_out:
-        bundle = arguments.bundles[0]
-        job = Request(method="distill", bundle=bundle.folder, prompts=arguments.prompts, minutes=1)
-        entries = split_prompts(job, bundle).held_out
-    else:
-        entries = read_prompts(arguments.prompts)
     sides = [load_parts(bundle, choose_settings(bundle)) for bundle in arguments.bundles]
     counts = []
-    for entry in entries:
+    for entry in read_prompts(arguments.prompts):
         prompt = sides[0].tokenizer.encode_prompt([{"role": "user", "content": entry.text}])
         answer = sides[0].pipeline.generate(prompt, drafter="lookup").token_ids
         text, first = prompt + answer[:-1], len(prompt) - 1
