@@ -1,4 +1,4 @@
-"""Writes a bundle or a file beside its place, and moves it there only when it is whole."""
+"""Writes a bundle beside its place, and moves it there only when it is whole."""
 
 import ctypes
 import os
@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from draftline.errors import BundleError, ExportError
 from draftline.manifest import MANIFEST_NAME, parse_manifest
+from draftline.whole_files import flush
 
 _HERE, _RENAME_EXCHANGE = -100, 2
 
@@ -36,7 +37,7 @@ def staged_folder(output: Path) -> Iterator[Path]:
             staging.mkdir()
             yield staging
             for path in staging.iterdir():
-                _flush(path)
+                flush(path)
             _check_replaceable(output)
             if not _exchange(staging, output):
                 if output.exists():
@@ -46,28 +47,11 @@ def staged_folder(output: Path) -> Iterator[Path]:
             _settle(output, staging, previous)
 
 
-@contextmanager
-def staged_file(output: Path) -> Iterator[Path]:
-    """Yields a path, whose file replaces `output` if the block succeeds."""
-    partial = output.with_name(f".{output.name}.partial")
-    try:
-        yield partial
-        _flush(partial)
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _exchange(first: Path, second: Path) -> bool:
     """Swaps two folders in one step, so that a reader never finds none. Only Linux can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     names = (_HERE, os.fsencode(first), _HERE, os.fsencode(second))
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def _settle(output: Path, staging: Path, previous: Path) -> None:

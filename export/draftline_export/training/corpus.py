@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from draftline.errors import TrainingError
+from draftline.whole_files import staged_file
 from draftline_export.layers import Architecture
-from draftline_export.staging import staged_file
 from draftline_export.training.compute import Array
 
 LABELS = 32

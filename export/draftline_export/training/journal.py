@@ -8,7 +8,7 @@ import torch
 
 from draftline.decoding.planner import Clock
 from draftline.errors import TrainingError
-from draftline_export.staging import staged_file
+from draftline.whole_files import staged_file
 from draftline_export.training.evaluation import Evaluation
 
 _SAVE_EVERY_SECONDS = 60

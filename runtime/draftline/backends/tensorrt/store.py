@@ -13,6 +13,7 @@ from typing import Any
 
 from draftline.bundle import describe_file
 from draftline.errors import DeviceError
+from draftline.whole_files import staged_file
 
 logger = logging.getLogger("draftline")
 
@@ -95,18 +96,11 @@ class EngineStore:
 
 
 def write_atomically(path: Path, content: Any) -> None:
-    """The temporary name is fixed, so the next build replaces what a killed one left."""
-    partial = path.with_name(f"{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with staged_file(path) as partial:
+            partial.write_bytes(content)
     except OSError as error:
         raise DeviceError(f"can't write {path}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _record(key: EngineKey, engine: Path) -> dict[str, Any]:

@@ -1,0 +1,26 @@
+"""Writes a file so that a reader finds all of it or none, even after a power cut."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def staged_file(output: Path) -> Iterator[Path]:
+    """Yields a path, whose file replaces `output` if the block succeeds.
+
+    The path is fixed, so the next writer replaces what a killed one left.
+    """
+    partial = output.with_name(f"{output.name}.partial")
+    try:
+        yield partial
+        flush(partial)
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
