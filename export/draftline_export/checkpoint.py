@@ -1,10 +1,11 @@
 """Reads a checkpoint's tensors, a piece at a time."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
@@ -30,15 +31,33 @@ class _Stored(NamedTuple):
     dtype: str
 
 
-class TensorReader(Protocol):
+class TensorReader(ABC):
+    @abstractmethod
+    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
+        """Runs of the tensor's rows, in float32."""
+
     def read(self, *tensors: Tensor) -> Floats:
         """Stacked, in float32."""
+        return np.concatenate(list(self._stacked(tensors)))
 
     def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
-        """Runs of the matrix's rows, in float32."""
+        return self._stacked(matrix.parts)
+
+    def rows(self, ids: Ids, *tensors: Tensor) -> Floats:
+        """Of the stacked tensors, which are never whole in memory."""
+        rows, start = np.empty((len(ids), *tensors[0].shape[1:]), np.float32), 0
+        for piece in self._stacked(tensors):
+            inside = (start <= ids) & (ids < start + len(piece))
+            rows[inside] = piece[ids[inside] - start]
+            start += len(piece)
+        return rows
+
+    def _stacked(self, tensors: Sequence[Tensor]) -> Iterator[Floats]:
+        for tensor in tensors:
+            yield from self.pieces(tensor)
 
 
-class Checkpoint:
+class Checkpoint(TensorReader):
     def __init__(self, source: Source, only: Path | None = None) -> None:
         """`only` is a safetensors file to read in place of the source's usual ones."""
         self._source = source
@@ -75,27 +94,12 @@ class Checkpoint:
                     "doesn't use; correct the config, since the text would be wrong without it"
                 )
 
-    def read(self, *tensors: Tensor) -> Floats:
-        return np.concatenate([piece for tensor in tensors for piece in self.pieces(tensor)])
-
     def read_ids(self, name: str) -> Ids:
         stored = self._stored[name]
         if stored.dtype not in ("I32", "I64") or len(stored.shape) != 1:
             raise ExportError(f"{self._source.name}: '{name}' must be a list of integers")
         with _open(stored.path) as file:
             return np.array(file.get_tensor(stored.name), np.intp)
-
-    def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
-        for part in matrix.parts:
-            yield from self.pieces(part)
-
-    def rows(self, tensor: Tensor, ids: Ids) -> Floats:
-        rows, start = np.empty((len(ids), *tensor.shape[1:]), np.float32), 0
-        for piece in self.pieces(tensor):
-            inside = (start <= ids) & (ids < start + len(piece))
-            rows[inside] = piece[ids[inside] - start]
-            start += len(piece)
-        return rows
 
     def locate(self, tensor: Tensor) -> _Stored:
         stored = self._stored.get(tensor.name) or self._stored.get(tensor.alias or "")

@@ -7,9 +7,9 @@ import numpy as np
 
 from draftline.arrays import Floats, Ids
 from draftline.errors import ExportError
-from draftline_export.checkpoint import Checkpoint
+from draftline_export.checkpoint import Checkpoint, TensorReader
 from draftline_export.heads.base import OFFSETS, Borrowed, Columns
-from draftline_export.layers import Matrix, Tensor
+from draftline_export.layers import Tensor
 
 # The inverse of the offsets, rotation tables, Medusa's heads beyond max_draft, and, in a
 # checkpoint that holds a whole model, everything but the first MTP module.
@@ -18,7 +18,7 @@ _SPARE = re.compile(
 )
 
 
-class HeadTensors:
+class HeadTensors(TensorReader):
     def __init__(self, name: str, own: Checkpoint, target: Checkpoint, vocab_size: int) -> None:
         self._name = name
         self._own = own
@@ -43,20 +43,13 @@ class HeadTensors:
                     f"{self._name} holds '{name}', which belongs to a variant that is not supported"
                 )
 
-    def read(self, *tensors: Tensor) -> Floats:
-        return np.concatenate([piece for tensor in tensors for piece in self._pieces(tensor)])
-
-    def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
-        for part in matrix.parts:
-            yield from self._pieces(part)
-
-    def _pieces(self, tensor: Tensor) -> Iterator[Floats]:
+    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
         if isinstance(tensor, Columns):
             yield self._own.read(tensor.whole)[:, tensor.start : tensor.start + tensor.shape[1]]
         elif not isinstance(tensor, Borrowed):
             yield from self._own.pieces(tensor)
         elif tensor.trimmed and self.vocabulary is not None:
-            yield self._target.rows(tensor.whole, self.vocabulary)
+            yield self._target.rows(self.vocabulary, tensor.whole)
         else:
             yield from self._target.pieces(tensor.whole)
 

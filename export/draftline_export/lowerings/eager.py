@@ -18,12 +18,7 @@ class EagerLowering:
         self.residuals: dict[int, Floats] = {}
 
     def embed(self, table: Matrix, scale: float) -> Floats:
-        x, start = np.empty((len(self._tokens), table.inputs), np.float32), 0
-        for piece in self._checkpoint.matrix_pieces(table):
-            inside = (start <= self._tokens) & (self._tokens < start + len(piece))
-            x[inside] = piece[self._tokens[inside] - start]
-            start += len(piece)
-        return x * scale
+        return self._checkpoint.rows(self._tokens, *table.parts) * scale
 
     def linear(
         self, x: Floats, matrix: Matrix, *, norm: Norm | None = None, residual: Floats | None = None
