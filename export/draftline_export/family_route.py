@@ -1,7 +1,6 @@
 """Builds a described architecture's graphs straight from its checkpoint."""
 
 import logging
-from functools import partial
 from pathlib import Path
 
 from rich.progress import Progress
@@ -10,13 +9,12 @@ from draftline.manifest import ModelInfo
 from draftline.reference import Reference
 from draftline_export.calibration import Importance
 from draftline_export.checkpoint import Checkpoint
-from draftline_export.devices import DEVICES
 from draftline_export.disk import matrix_bytes, network_bytes
 from draftline_export.families import describe
 from draftline_export.layers import tensors_of
 from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.networks import write_network
 from draftline_export.route import Job
-from draftline_export.weights import Weights
 
 logger = logging.getLogger("draftline")
 
@@ -49,36 +47,13 @@ class FamilyRoute:
     def write(
         self, checkpoint: Checkpoint, context: int, folder: Path, progress: Progress
     ) -> ModelInfo:
-        job, role, architecture = self.job, self.job.role, self._architecture
-        values = sum(matrix.outputs * matrix.inputs for matrix in architecture.matrices)
-        task = progress.add_task(f"{role}: weights in {job.precision}", total=values)
-        advance = partial(progress.advance, task)
+        job, architecture = self.job, self._architecture
         importance = Importance(architecture, checkpoint, job.text)
-        weights = Weights(
-            folder / f"{role}.weights", checkpoint, job.precision, advance, importance
-        )
-        built = DEVICES[job.device].build_graphs(architecture, weights, context)
-        graphs = {name: graph.save(folder / f"{role}.{name}.onnx") for name, graph in built.items()}
+        model = write_network(job, architecture, checkpoint, context, folder, progress, importance)
 
-        task = progress.add_task(f"{role}: reference logits", total=None)
-        reference = job.reference("Draftline's numpy forward pass")
+        task = progress.add_task(f"{job.role}: reference logits", total=None)
         tokens = job.reference_tokens(context, architecture.embedding.outputs)
         logits = architecture.logits(EagerLowering(checkpoint, tokens))
-        Reference.from_logits(tokens, logits).write(folder / reference.file)
+        Reference.from_logits(tokens, logits).write(folder / model.reference.file)
         progress.update(task, total=1, completed=1)
-
-        attention = architecture.blocks[0].attention
-        return ModelInfo(
-            source=job.source.name,
-            revision=job.source.revision,
-            architecture=architecture.name,
-            precision=job.precision,
-            vocab_size=architecture.head.outputs,
-            max_context=context,
-            layers=len(architecture.blocks),
-            kv_heads=attention.kv_heads,
-            head_dim=attention.head_dim,
-            weights=weights.path.name,
-            graphs=graphs,
-            reference=reference,
-        )
+        return model

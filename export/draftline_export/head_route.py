@@ -1,7 +1,7 @@
 """Builds a draft head's graphs from its checkpoint and its target's."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,6 @@ from draftline.manifest import HeadInfo, ModelInfo
 from draftline.reference import Reference
 from draftline_export.checkpoint import Checkpoint
 from draftline_export.config import Config
-from draftline_export.devices import DEVICES
 from draftline_export.disk import network_bytes
 from draftline_export.families import describe
 from draftline_export.heads import HEADS, pairing
@@ -23,10 +22,10 @@ from draftline_export.heads.files import HeadCheckpoint, find_weights
 from draftline_export.heads.tensors import HeadTensors
 from draftline_export.layers import Architecture, tensors_of
 from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.networks import write_network
 from draftline_export.route import Job
 from draftline_export.shards import list_shards
 from draftline_export.taps import tap_target
-from draftline_export.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -104,39 +103,18 @@ class HeadRoute:
     def _write(
         self, job: Job, head: Head, context: int, folder: Path, progress: Progress
     ) -> ModelInfo:
-        role, info = job.role, self._describe(job.role, head, folder)
+        info = self._describe(job.role, head, folder)
         context += info.max_rows  # so that a pass fits after any text that the target holds
-        values = sum(matrix.outputs * matrix.inputs for matrix in head.matrices)
-        task = progress.add_task(f"{role}: weights in {job.precision}", total=values)
-        advance = partial(progress.advance, task)
-        weights = Weights(folder / f"{role}.weights", self._tensors, job.precision, advance)
-        graphs = {}
-        for name, graph in DEVICES[job.device].build_graphs(head, weights, context).items():
-            if not head.blocks:
-                graph.drop_unused_inputs()
-            graphs[name] = graph.save(folder / f"{role}.{name}.onnx")
+        model = write_network(job, head, self._tensors, context, folder, progress)
 
         text, residuals = self._target.example
         states = [np.empty((len(text), 0), np.float32), *(residuals[tap] for tap in head.taps)]
         tokens, rows = head.example(text, np.hstack(states))
         logits = head.logits(EagerLowering(self._tensors, tokens, rows))
-        reference = job.reference("Draftline's numpy forward pass")
-        replace(Reference.from_logits(tokens, logits), states=rows).write(folder / reference.file)
-
-        attention = head.blocks[0].attention if head.blocks else None
-        return ModelInfo(
-            source=job.source.name,
-            revision=job.source.revision,
-            architecture=head.name,
-            precision=job.precision,
-            vocab_size=head.head.outputs,
-            max_context=context,
-            layers=len(head.blocks),
-            kv_heads=attention.kv_heads if attention else 0,
-            head_dim=attention.head_dim if attention else 0,
-            weights=weights.path.name,
-            graphs=graphs,
-            reference=reference,
+        reference = replace(Reference.from_logits(tokens, logits), states=rows)
+        reference.write(folder / model.reference.file)
+        return replace(
+            model,
             taps=list(head.taps),
             states_in=head.features + head.own_columns,
             states_out=head.states_out,

@@ -192,6 +192,9 @@ class Network(Protocol):
     """An architecture or a draft head: whatever becomes a graph."""
 
     @property
+    def name(self) -> str: ...
+
+    @property
     def blocks(self) -> tuple[Block, ...]: ...
 
     @property
