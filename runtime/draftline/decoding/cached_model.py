@@ -45,7 +45,7 @@ class CachedModel:
         for start in range(self.rewind(prefix), len(prefix), chunk):
             tokens = prefix[start : start + chunk]
             self.backend.prefill(self.slot, start, self._embeddable(tokens))
-            self.tokens.extend(tokens)
+            self._extend(tokens, range(len(tokens)))
             yield
 
     def run(
@@ -58,11 +58,15 @@ class CachedModel:
 
     def keep(self, path: Sequence[int]) -> None:
         self.backend.keep(self.slot, len(self.tokens), path)
-        self.tokens.extend([self._last_pass[row] for row in path])
+        self._extend([self._last_pass[row] for row in path], path)
 
     def clear(self) -> None:
         for cached in self._cached.values():
             cached.clear()
+
+    def _extend(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
+        """The last pass's `rows`, which ran these tokens, are now in the cache."""
+        self.tokens.extend(tokens)
 
     def _embeddable(self, tokens: Sequence[int]) -> list[int]:
         """A target's table can be padded further than its draft's. Any stand-in will do there."""

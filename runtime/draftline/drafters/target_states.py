@@ -1,6 +1,6 @@
 """Keeps the target's hidden states beside its cache, so that a head can catch up at any time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,19 +17,9 @@ class RecordedTarget(CachedModel):
         self.states: Floats = np.zeros((backend.slots, backend.max_context, width), np.float32)
         self.readers: list[StateReader] = []
 
-    def prefill(self, prefix: list[int]) -> Iterator[None]:
-        start = self.rewind(prefix)
-        for _ in super().prefill(prefix):
-            self._record(start, range(len(self.tokens) - start))
-            start = len(self.tokens)
-            yield
-
-    def keep(self, path: Sequence[int]) -> None:
+    def _extend(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
         start = len(self.tokens)
-        super().keep(path)
-        self._record(start, path)
-
-    def _record(self, start: int, rows: Sequence[int]) -> None:
+        super()._extend(tokens, rows)
         if self.readers:
             self.states[self.slot, start : start + len(rows)] = self.backend.hidden[rows]
         for reader in self.readers:
