@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from draftline.backends.tensorrt import builder
 from draftline.reference import Reference
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
 from support.bundles import export
@@ -24,7 +25,11 @@ def main() -> None:
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", nargs="+", default=["fp16", "int8", "int4"])
+    parser.add_argument("--one-profile", action="store_true", help="to see what the second adds")
     arguments = parser.parse_args()
+    if arguments.one_profile:
+        both = builder.choose_profiles
+        builder.choose_profiles = lambda *sizes: both(*sizes)[:1]
     print("precision graph    model   weights MB  engine MB  ratio  KL on the CPU")
     for precision in arguments.precision:
         with TemporaryDirectory() as scratch:
