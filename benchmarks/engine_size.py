@@ -11,6 +11,8 @@ import argparse
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -27,9 +29,7 @@ def main() -> None:
     parser.add_argument("--precision", nargs="+", default=["fp16", "int8", "int4"])
     parser.add_argument("--one-profile", action="store_true", help="to see what the second adds")
     arguments = parser.parse_args()
-    if arguments.one_profile:
-        both = builder.choose_profiles
-        builder.choose_profiles = lambda *sizes: both(*sizes)[:1]
+    profiles = 1 if arguments.one_profile else 2
     print("precision graph    model   weights MB  engine MB  ratio  KL on the CPU")
     for precision in arguments.precision:
         with TemporaryDirectory() as scratch:
@@ -39,7 +39,7 @@ def main() -> None:
             )
             for graph in GRAPHS:
                 distances = measure_distances(bundle, graph)
-                for engine in compile_with_rtx(bundle, graph, Path(scratch)):
+                for engine in compile_engines(bundle, graph, Path(scratch), profiles):
                     weights = (bundle / f"{engine.role}.weights").stat().st_size / 1e6
                     size = engine.path.stat().st_size / 1e6
                     print(
@@ -47,6 +47,12 @@ def main() -> None:
                         f"{size / weights:7.2f}  {distances[engine.role]:.2g}",
                         flush=True,
                     )
+
+
+def compile_engines(bundle: Path, graph: str, cache: Path, profiles: int) -> list[Any]:
+    choose = builder.choose_profiles
+    with patch.object(builder, "choose_profiles", lambda *sizes: choose(*sizes)[:profiles]):
+        return compile_with_rtx(bundle, graph, cache)
 
 
 def measure_distances(bundle: Path, graph: str) -> dict[str, float]:
