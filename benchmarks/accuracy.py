@@ -13,15 +13,15 @@ from unittest import mock
 
 import numpy as np
 
+from draftline.api.loading import Loaded, choose_settings, load_parts
 from draftline.arrays import Floats
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
+from draftline.bundle.reference import log_softmax, mean_kl, sequence_logits
 from draftline.cli.bench import BUILT_IN_PROMPTS
-from draftline.loading import Loaded, choose_settings, load_parts
-from draftline.prompt_files import read_prompts
-from draftline.reference import log_softmax, mean_kl, sequence_logits
+from draftline.inputs.prompt_files import read_prompts
 from draftline_export.export import export_bundle
+from draftline_export.models.source_model import load_source_model
 from draftline_export.recipe import Recipe
-from draftline_export.source_model import load_source_model
 
 
 def load(folder: Path) -> Loaded:
@@ -62,8 +62,8 @@ def main() -> None:
     recipe = Recipe(target=target.source, target_revision=target.revision, precision="int4")
     with (
         TemporaryDirectory() as scratch,
-        mock.patch("draftline_export.family_route.Importance", return_value=None),
-        mock.patch("draftline_export.quantize._int4_scales", q4_0_scales),
+        mock.patch("draftline_export.routes.family.Importance", return_value=None),
+        mock.patch("draftline_export.weights.quantize._int4_scales", q4_0_scales),
     ):
         export_bundle(recipe, Path(scratch, "bundle"))
         os.environ["DRAFTLINE_KERNELS"] = "stock"  # the kernels take only bfloat16 scales

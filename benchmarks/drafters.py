@@ -13,11 +13,11 @@ from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
-from draftline.bundle import open_bundle
-from draftline.decoding.tree import Node, Tree
-from draftline.loading import Loaded, choose_settings, load_parts
-from draftline.prompt_files import read_prompts
-from draftline.results import Result
+from draftline.api.loading import Loaded, choose_settings, load_parts
+from draftline.bundle.folder import open_bundle
+from draftline.engine.results import Result
+from draftline.inputs.prompt_files import read_prompts
+from draftline.planning.tree import Node, Tree
 from draftline_export.training.corpus import Corpus
 
 DRAFTS = 7

@@ -17,7 +17,7 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from draftline.backends.tensorrt import builder
-from draftline.reference import Reference
+from draftline.bundle.reference import Reference
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
 from support.bundles import export
 

@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
 from draftline_export.training.request import Request, split_prompts
 
 

@@ -18,10 +18,11 @@ from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from draftline import Pipeline, loading
+from draftline import Pipeline
+from draftline.api import loading
 from draftline.backends.gpu.driver import Gpu
-from draftline.bundle import Bundle, open_bundle
-from draftline.machine import processor_name
+from draftline.bundle.folder import Bundle, open_bundle
+from draftline.system.machine import processor_name
 from gpu.null_gpu import load_null_driver, null_backend
 from support.bundles import REAL_MODEL, export
 

@@ -17,9 +17,9 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from draftline.bundle import open_bundle
-from draftline.loading import choose_settings, load_parts
-from draftline.machine import processor_name
+from draftline.api.loading import choose_settings, load_parts
+from draftline.bundle.folder import open_bundle
+from draftline.system.machine import processor_name
 from draftline_export.export import export_bundle
 from draftline_export.recipe import Recipe
 

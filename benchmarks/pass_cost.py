@@ -16,7 +16,7 @@ import numpy as np
 
 from draftline.backends.base import Backend
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
-from draftline.machine import processor_name, usable_cores
+from draftline.system.machine import processor_name, usable_cores
 
 WIDTHS = (1, 2, 4, 8, 12, 16)
 CONTEXTS = (128, 900)

@@ -12,7 +12,7 @@ import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from draftline_export.sources import Source
+from draftline_export.checkpoints.sources import Source
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import pytest
 import draftline
 from draftline.backends.cpu.kernel_backend import KernelBackend
 from draftline.backends.cpu.stock_backend import StockBackend
-from draftline.bundle import describe_file
+from draftline.bundle.folder import describe_file
 from support.bundles import STORY
 
 PROMPT = STORY[0]["content"]

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from draftline_export.quantize import Scheme, quantize
+from draftline_export.weights.quantize import Scheme, quantize
 
 
 def round_trip(rows, scheme, importance=None):

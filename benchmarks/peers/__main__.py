@@ -19,10 +19,10 @@ from rich.console import Console
 from rich.table import Table
 
 from draftline.bench.plot import draw_ratios
-from draftline.bundle import Bundle, open_bundle
+from draftline.bundle.folder import Bundle, open_bundle
 from draftline.cli.bench import BUILT_IN_PROMPTS
-from draftline.machine import processor_name, usable_cores
-from draftline.prompt_files import read_prompts
+from draftline.inputs.prompt_files import read_prompts
+from draftline.system.machine import processor_name, usable_cores
 from draftline.text.tokenizer import Tokenizer
 
 from .base import PLAIN, Engine, Timing

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from draftline.bundle import describe_file
+from draftline.bundle.folder import describe_file
+from draftline.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest, ModelInfo
 from draftline.errors import ExportError
-from draftline.manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest, ModelInfo
-from draftline_export.checkpoint import Checkpoint
-from draftline_export.disk import check_disk
-from draftline_export.families import FAMILIES, read_config
-from draftline_export.family_route import FamilyRoute
-from draftline_export.head_route import HeadRoute, Target
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.shards import list_shards
+from draftline_export.checkpoints.sources import Source
+from draftline_export.checkpoints.text import TextFiles
+from draftline_export.models.families import FAMILIES, read_config
+from draftline_export.output.disk import check_disk
+from draftline_export.output.staging import staged_folder
 from draftline_export.recipe import Recipe
-from draftline_export.route import Job, Route
-from draftline_export.shards import list_shards
-from draftline_export.sources import Source
-from draftline_export.staging import staged_folder
-from draftline_export.text import TextFiles
+from draftline_export.routes.base import ModelJob, Route
+from draftline_export.routes.family import FamilyRoute
+from draftline_export.routes.head import HeadRoute, Target
 
 DEFAULT_CONTEXT = 4096
 # With three drafts in four accepted and verification free, such a draft gains 1.3x at best.
@@ -79,10 +79,12 @@ def export_bundle(recipe: Recipe, output: Path, progress: Progress | None = None
 
 
 def _choose_routes(recipe: Recipe) -> list[Route]:
-    def job(role: str, name: str, revision: str | None, precision: str) -> Job:
+    def job(role: str, name: str, revision: str | None, precision: str) -> ModelJob:
         source = Source(name, revision)
         read_config(source)  # its faults explain more than the tokenizer's
-        return Job(role, source, TextFiles(source), recipe.device, precision, recipe.max_context)
+        return ModelJob(
+            role, source, TextFiles(source), recipe.device, precision, recipe.max_context
+        )
 
     target = job("target", recipe.target, recipe.target_revision, recipe.precision)
     if not recipe.draft:
@@ -100,7 +102,7 @@ def _choose_routes(recipe: Recipe) -> list[Route]:
     return routes
 
 
-def _choose_route(job: Job) -> Route:
+def _choose_route(job: ModelJob) -> Route:
     config = read_config(job.source)
     kind = config.get("model_type", str)
     if kind in FAMILIES:
@@ -109,7 +111,7 @@ def _choose_route(job: Job) -> Route:
     if job.device != "cpu":
         raise config.error(f"{cause}, and other architectures run only with --device cpu")
     try:
-        from draftline_export.optimum_route.route import OptimumRoute
+        from draftline_export.routes.optimum.route import OptimumRoute
     except ImportError as error:
         raise config.error(
             f"{cause}, and Optimum is not usable here ({error}). It needs an older transformers, "

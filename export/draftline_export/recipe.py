@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
+from draftline.bundle.head_format import HEAD_NAMES
 from draftline.errors import ExportError, OptionError, suggest
-from draftline.head_format import HEAD_NAMES
-from draftline.user_files import read_text
-from draftline.validation import check_choice, check_integer
-from draftline_export.devices import DEVICES
+from draftline.inputs.user_files import read_text
+from draftline.inputs.validation import check_choice, check_integer
+from draftline_export.lowerings.devices import DEVICES
 
 if sys.version_info >= (3, 11):
     import tomllib

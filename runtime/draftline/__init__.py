@@ -1,5 +1,10 @@
 """Speculative decoding for edge hardware: the same tokens, sooner."""
 
+from draftline.api.loading import load
+from draftline.api.pipeline import Pipeline
+from draftline.api.stream import Stream
+from draftline.engine.results import Chunk, Logprob, Result
+from draftline.engine.stats import Stats
 from draftline.errors import (
     BundleError,
     DeviceError,
@@ -9,12 +14,7 @@ from draftline.errors import (
     OptionError,
     PromptError,
 )
-from draftline.loading import load
-from draftline.options import Options
-from draftline.pipeline import Pipeline
-from draftline.results import Chunk, Logprob, Result
-from draftline.stats import Stats
-from draftline.stream import Stream
+from draftline.inputs.options import Options
 
 __all__ = [
     "BundleError",

@@ -11,12 +11,11 @@ from scipy.stats import chisquare
 
 from draftline import Options
 from draftline.backends.host_logits import HostLogits
-from draftline.decoding import loop
-from draftline.decoding.acceptance import next_token
-from draftline.decoding.sampler import Sampler
-from draftline.decoding.tree import Sample
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
+from draftline.engine import loop
+from draftline.sampling.acceptance import Sample, next_token
+from draftline.sampling.sampler import Sampler
 from support.scripted import ScriptedBackend, byte_pipeline
 
 TARGET = np.array([0.5, 0.3, 0.15, 0.05])

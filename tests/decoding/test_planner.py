@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from draftline.decoding.calibration import Calibration, log_odds
-from draftline.decoding.verify_cost import VerifyCost
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
+from draftline.planning.calibration import Calibration, log_odds
+from draftline.planning.verify_cost import VerifyCost
 from support.scripted import ScriptedBackend, blend, byte_pipeline, chaotic, reciting
 
 TARGET = chaotic(256, spread=4)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import draftline
 from draftline import NumericalError
-from draftline.decoding.cached_model import CachedModel
+from draftline.cache.cached_model import CachedModel
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from support.bundles import STORY, export

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from draftline import Options
 from draftline.arrays import top_ids
 from draftline.backends.host_logits import HostLogits
-from draftline.decoding.noise import LARGEST_NOISE, gumbel_noise
-from draftline.decoding.sampler import Sampler
+from draftline.sampling.noise import LARGEST_NOISE, gumbel_noise
+from draftline.sampling.sampler import Sampler
 from support.scripted import ScriptedBackend, byte_pipeline, chaotic, right_for
 
 VOCAB = 3000

@@ -9,12 +9,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from draftline.api.loading import choose_settings
 from draftline.backends import cuda, tensorrt
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.tensorrt.engines import GRAPH_VARIABLE
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
 from draftline.errors import DeviceError
-from draftline.loading import choose_settings
 from gpu.double import fake_gpu
 from support.bundles import open_parts
 

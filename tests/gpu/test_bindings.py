@@ -124,8 +124,8 @@ EXERCISE = """
 import json, sys
 from pathlib import Path
 from draftline.backends.gpu import driver, stream
-from draftline.bundle import open_bundle
-from draftline.loading import choose_settings
+from draftline.bundle.folder import open_bundle
+from draftline.api.loading import choose_settings
 from gpu.null_gpu import load_null_driver, null_backend
 
 called, call = set(), driver.call

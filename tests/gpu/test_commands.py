@@ -10,11 +10,12 @@ import pynvml
 import pytest
 
 import draftline
-from draftline import check, jetson
 from draftline.backends import cuda
 from draftline.backends.cpu import library as kernels
 from draftline.bench.power import find_power_meter
+from draftline.cli import findings as check
 from draftline.errors import DeviceError
+from draftline.system import jetson
 from draftline_export.recipe import make_recipe
 from gpu.double import JETPACK_6, fake_gpu
 from gpu.helpers import cuda_on_cpu, loaded_on_cpu, why_no_gpu

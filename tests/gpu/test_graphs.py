@@ -9,15 +9,16 @@ import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from draftline.bundle.reference import log_softmax, mean_kl, sequence_logits
 from draftline.errors import DeviceError, ExportError
-from draftline.reference import log_softmax, mean_kl, sequence_logits
-from draftline_export import family_route
-from draftline_export.checkpoint import Checkpoint
-from draftline_export.families import describe
-from draftline_export.layers import Norm, Tensor
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.sources import Source
+from draftline_export.checkpoints.tensors import Tensor
 from draftline_export.lowerings.eager import EagerLowering
-from draftline_export.rope import Rope
-from draftline_export.sources import Source
+from draftline_export.models.families import describe
+from draftline_export.models.layers import Norm
+from draftline_export.models.rope import Rope
+from draftline_export.routes import family as family_route
 from gpu.double.tensorrt import FUSED_OPERATORS
 from gpu.helpers import GRAPHS, PARSED_BY_10_3, compile_with_rtx, loaded_on_cpu, rows_of
 from support.bundles import export

@@ -7,7 +7,7 @@ from draftline.backends.cuda import require_provider
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.tensorrt.engines import GRAPH_VARIABLE
 from draftline.backends.tensorrt.library import find_library
-from draftline.check import check_references, check_speculation
+from draftline.cli.findings import check_references, check_speculation
 from draftline.errors import DeviceError
 from gpu.helpers import GRAPHS, why_no_gpu
 from gpu.test_graphs import assert_matches

@@ -9,13 +9,13 @@ import pytest
 
 import draftline
 from draftline.arrays import top_ids
-from draftline.backends.gpu.stream import Stream
-from draftline.backends.gpu.summary_logits import Summary
+from draftline.backends.gpu.stream import CudaStream
+from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.tensorrt import backend as backend_module
 from draftline.backends.tensorrt import buffers
-from draftline.backends.tensorrt.engine import Engine
+from draftline.backends.tensorrt.engine import TensorRtEngine
+from draftline.bundle.reference import log_softmax
 from draftline.errors import DeviceError, NumericalError
-from draftline.reference import log_softmax
 from gpu.double import JETPACK_6, JETPACK_7, MisuseError, fake_gpu
 from gpu.helpers import rows_of
 from support.bundles import STORY, open_parts
@@ -81,7 +81,7 @@ def test_the_summary_agrees_with_the_whole_row(target):
 def test_ties_go_to_the_lowest_id_even_outside_the_summary():
     whole = np.array([1, 5, 0, 5, 1, 1], np.float32)
     ids = np.array([[3, 1, 5, 4]])
-    [row] = Summary(ids, whole[ids], [6.0], lambda row: whole, "target").rows([0])
+    [row] = PassSummary(ids, whole[ids], [6.0], lambda row: whole, "target").rows([0])
     assert [row.top(count)[0].tolist() for count in (1, 2, 3)] == [[1], [1, 3], [1, 3, 0]]
 
 
@@ -146,13 +146,13 @@ class TestPlantedFaults:
             draftline.load(gpu_bundle())
 
     def test_a_read_before_the_stream_is_synchronized(self, target, monkeypatch):
-        monkeypatch.setattr(Stream, "synchronize", lambda self: None)
+        monkeypatch.setattr(CudaStream, "synchronize", lambda self: None)
         with pytest.raises(NumericalError):
             target.verify(0, 0, [5], [-1], [0])[0].top(1)
 
     def test_a_write_before_the_stream_is_synchronized(self, target, monkeypatch):
         with monkeypatch.context() as patch:
-            patch.setattr(Stream, "synchronize", lambda self: None)
+            patch.setattr(CudaStream, "synchronize", lambda self: None)
             target.prefill(0, 0, [5])
         with pytest.raises(MisuseError, match="source changed"):
             target.prefill(0, 1, [6])
@@ -163,12 +163,12 @@ class TestPlantedFaults:
             rows_of(target, 0, [5])
 
     def test_a_graph_replayed_with_other_shapes(self, device, gpu_bundle, monkeypatch):
-        new_context = Engine.new_context
+        new_context = TensorRtEngine.new_context
 
         def one_for_every_shape(self, *arguments):
             return min(new_context(self, *arguments), 1)
 
-        monkeypatch.setattr(Engine, "new_context", one_for_every_shape)
+        monkeypatch.setattr(TensorRtEngine, "new_context", one_for_every_shape)
         with pytest.raises(MisuseError, match="other shapes or addresses"):
             rows_of(open_parts(gpu_bundle()).backends["target"], 0, [5])
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import draftline
-from draftline_export.config import Config
-from draftline_export.families import describe
-from draftline_export.heads import pairing
-from draftline_export.sources import Source
+from draftline_export.checkpoints.config import Config
+from draftline_export.checkpoints.sources import Source
+from draftline_export.models.families import describe
+from draftline_export.models.heads import pairing
 from heads import published
 from heads.steering import PROMPT
 from models.families import edit_tensors

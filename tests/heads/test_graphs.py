@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
+from draftline.bundle.head_format import HEAD_NAMES
+from draftline.bundle.reference import log_softmax, mean_kl
 from draftline.drafters import one_pass, proposals, recurrent
-from draftline.head_format import HEAD_NAMES
-from draftline.reference import log_softmax, mean_kl
 from gpu.helpers import PARSED_BY_10_3, compile_with_rtx, loaded_on_cpu
 from heads import independent, published
 from heads.steering import FEW_TOKENS, PROMPT, trees

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from draftline.backends.cpu.library import load_library
-from draftline.reference import sequence_logits
+from draftline.bundle.reference import sequence_logits
 from support.bundles import open_parts
 
 SELF_TEST = Path(__file__).with_name("self_test.c")

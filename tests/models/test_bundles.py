@@ -12,15 +12,15 @@ from types import SimpleNamespace
 import pytest
 
 import draftline
-from draftline import machine
+from draftline.api.loading import choose_settings
 from draftline.backends.cpu import session
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
+from draftline.bundle.manifest import FORMAT_VERSION
 from draftline.errors import BundleError, DeviceError, ExportError
-from draftline.loading import choose_settings
-from draftline.manifest import FORMAT_VERSION
+from draftline.system import machine
 from draftline_export import export as exporting
+from draftline_export.output.staging import staged_folder
 from draftline_export.recipe import Recipe
-from draftline_export.staging import staged_folder
 from models.families import edit_tensors
 from support.bundles import export
 from support.tiny import edit_json, write_checkpoint
@@ -29,7 +29,7 @@ from support.tiny import edit_json, write_checkpoint
 KILLED_EXPORT = """
 import os, pathlib, signal, sys
 from draftline.cli.main import main
-from draftline_export import staging
+from draftline_export.output import staging
 method, remaining = sys.argv[1], int(sys.argv[2])
 if method == "rename":  # as on a system that can't swap two folders
     staging._exchange = lambda *folders: False

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import draftline
 from draftline.errors import ExportError
-from draftline_export.source_model import load_source_model
+from draftline_export.models.source_model import load_source_model
 from models.families import TOKENS, assert_close, bundle_logits, edit_tensors
 from support.bundles import export
 from support.tiny import VOCAB_SIZE, edit_json, transformers_logits, write_checkpoint

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import draftline
-from draftline.check import check_references
-from draftline.reference import log_softmax, mean_kl
-from draftline_export.source_model import load_source_model
+from draftline.bundle.reference import log_softmax, mean_kl
+from draftline.cli.findings import check_references
+from draftline_export.models.source_model import load_source_model
 from models.families import (
     FAMILIES,
     TOKENS,

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from draftline.reference import log_softmax, mean_kl, sequence_logits
+from draftline.bundle.reference import log_softmax, mean_kl, sequence_logits
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
 from models.families import FAMILIES, TOKENS, WINDOW
 from support.bundles import export

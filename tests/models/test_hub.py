@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
-from draftline.bundle import open_bundle
-from draftline_export.sources import Source
+from draftline.bundle.folder import open_bundle
+from draftline_export.checkpoints.sources import Source
 from support.bundles import export
 
 OLD, NEW = "a" * 40, "b" * 40

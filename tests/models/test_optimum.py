@@ -14,8 +14,8 @@ import torch
 import transformers
 
 import draftline
-from draftline.check import check_references
-from draftline.reference import log_softmax, mean_kl
+from draftline.bundle.reference import log_softmax, mean_kl
+from draftline.cli.findings import check_references
 from models.families import TOKENS, assert_close, bundle_logits, edit_tensors
 from support.bundles import open_parts
 from support.tiny import edit_json, transformers_logits, write_checkpoint
@@ -26,7 +26,7 @@ EXPORTS = """
 import contextlib, io, json, logging, sys
 from draftline.cli.main import main
 logging.basicConfig(stream=(notes := io.StringIO()), format="%(message)s")
-from draftline_export.optimum_route import route
+from draftline_export.routes.optimum import route
 def export_wrongly(model, *arguments, export=route.export, **keywords):
     model.transformer.h[1].attn.scale_attn_weights = False
     export(model, *arguments, **keywords)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 import draftline
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
 from draftline.errors import PromptError
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ import pytest
 
 import draftline
 from draftline.errors import ExportError, OptionError, PromptError
-from draftline.prompt_files import read_prompts
+from draftline.inputs.prompt_files import read_prompts
 from draftline_export.recipe import Recipe, make_recipe
 
 SAVED = {

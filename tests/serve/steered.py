@@ -9,13 +9,13 @@ import sys
 import time
 from pathlib import Path
 
-import draftline.loading
+import draftline.api.loading
 from draftline.backends.host_logits import HostLogits
 from draftline.cli.main import main
 from draftline.serve import delivery, limits
 
 FOLDER = Path(sys.argv[1])
-open_backends = draftline.loading.open_backends
+open_backends = draftline.api.loading.open_backends
 
 
 def read_control():
@@ -70,5 +70,5 @@ def open_steered(*arguments):
 
 if os.environ.get("IMPATIENT"):
     limits.BODY_SECONDS, delivery._KEEP_ALIVE_SECONDS = 1, 0.05
-draftline.loading.open_backends = open_steered
+draftline.api.loading.open_backends = open_steered
 sys.exit(main(sys.argv[2:]))

@@ -7,7 +7,7 @@ import pytest
 
 import draftline
 from draftline import OptionError
-from draftline.decoding.grammar import Grammar, json_grammar
+from draftline.sampling.grammar import Grammar, json_grammar
 from support.bundles import STORY, open_parts
 
 SCHEMA = {

@@ -1,7 +1,7 @@
 """Exports and opens bundles, with their parts in reach."""
 
-from draftline.bundle import open_bundle
-from draftline.loading import choose_settings, load_parts
+from draftline.api.loading import choose_settings, load_parts
+from draftline.bundle.folder import open_bundle
 from draftline_export.export import export_bundle
 from draftline_export.recipe import Recipe
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from draftline.api.pipeline import Pipeline
 from draftline.backends.host_logits import HostLogits
-from draftline.decoding.cached_model import CachedModel
-from draftline.decoding.decoder import Decoder
-from draftline.pipeline import Pipeline
+from draftline.cache.cached_model import CachedModel
+from draftline.engine.decoder import Decoder
 
 END = 256
 BYTE_VOCAB = 257

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import draftline
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
 from draftline.cli.train import METHODS
-from draftline_export.staging import staged_folder
+from draftline_export.output.staging import staged_folder
 from draftline_export.training import job
 from draftline_export.training.methods import METHODS as IMPLEMENTED
 from draftline_export.training.methods.distill import DistillMethod

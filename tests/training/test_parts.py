@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from draftline.bundle import open_bundle
+from draftline.bundle.folder import open_bundle
 from draftline.drafters import one_pass, recurrent
-from draftline_export.checkpoint import Checkpoint
-from draftline_export.families import describe
-from draftline_export.sources import Source
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.sources import Source
+from draftline_export.models.families import describe
 from draftline_export.training.compute import Compute
 from draftline_export.training.corpus import Corpus
 from draftline_export.training.methods import METHODS, head

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from draftline_export.graph import Graph
-from draftline_export.layers import Attention
+from draftline_export.lowerings.graph import Graph
+from draftline_export.models.layers import Attention
 
 
 def attend_to_all(

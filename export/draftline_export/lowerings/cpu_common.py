@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from draftline_export.layers import Matrix, Norm
+from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.graph_common import GraphLowering
+from draftline_export.models.layers import Norm
 
 
 class CpuLowering(GraphLowering):

@@ -4,13 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from draftline.backends.gpu.format import WINDOW_KEY, cache_names, updated
-from draftline_export.gpu_weights import half_scales
-from draftline_export.graph import Graph
-from draftline_export.layers import Attention, Matrix, Network
+from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.block_attention import attend_to_all, rotate
 from draftline_export.lowerings.gpu_common import HALF, INT32, GpuLowering
-from draftline_export.rope import Rope
-from draftline_export.weights import Weights
+from draftline_export.lowerings.graph import Graph
+from draftline_export.models.layers import Attention, Network
+from draftline_export.models.rope import Rope
+from draftline_export.weights.gpu import half_scales
+from draftline_export.weights.store import Weights
 
 
 def build_cuda_graphs(model: Network, weights: Weights, max_context: int) -> dict[str, Graph]:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from draftline.arrays import Floats, softmax
-from draftline_export.checkpoint import TensorReader
-from draftline_export.layers import Activation, Attention, Matrix, Norm
-from draftline_export.rope import Rope
+from draftline_export.checkpoints.checkpoint import TensorReader
+from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.models.layers import Activation, Attention, Norm
+from draftline_export.models.rope import Rope
 
 
 class EagerLowering:

@@ -11,10 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from draftline.backends.gpu.format import top_count
-from draftline_export.gpu_weights import half_matrix
-from draftline_export.graph import Graph
-from draftline_export.layers import Activation, Attention, Matrix, Network, Norm
+from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.lowerings.graph import Graph
 from draftline_export.lowerings.graph_common import GraphLowering
+from draftline_export.models.layers import Activation, Attention, Network, Norm
+from draftline_export.weights.gpu import half_matrix
 
 FLOAT, HALF, INT32 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32
 

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 import numpy as np
 import onnx_ir as ir
 
-from draftline.head_format import STATES_IN, STATES_OUT
-from draftline_export.graph import Graph
-from draftline_export.layers import Norm
-from draftline_export.taps import residual_name
-from draftline_export.weights import Weights
+from draftline.bundle.head_format import STATES_IN, STATES_OUT
+from draftline_export.lowerings.graph import Graph
+from draftline_export.lowerings.taps import residual_name
+from draftline_export.models.layers import Norm
+from draftline_export.weights.store import Weights
 
 
 class GraphLowering(ABC):

@@ -10,11 +10,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from draftline.kernel_format import KEY_BLOCK, MATRIX_TABLE_KEY, MAX_HEAD_DIM
-from draftline_export.graph import Graph
-from draftline_export.layers import Activation, Attention, Matrix, Network, Norm
+from draftline.bundle.kernel_format import KEY_BLOCK, MATRIX_TABLE_KEY, MAX_HEAD_DIM
+from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.cpu_common import CpuLowering
-from draftline_export.weights import Weights
+from draftline_export.lowerings.graph import Graph
+from draftline_export.models.layers import Activation, Attention, Network, Norm
+from draftline_export.weights.store import Weights
 
 INT32, HALF = ir.DataType.INT32, ir.DataType.FLOAT16
 _GATES = {None: 0, "silu": 1, "gelu_tanh": 2}

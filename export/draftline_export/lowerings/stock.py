@@ -5,13 +5,14 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from draftline.stock_format import blank_positions
-from draftline_export.graph import Graph
-from draftline_export.layers import Activation, Attention, Matrix, Network, Norm
+from draftline.bundle.stock_format import blank_positions
+from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.block_attention import attend_to_all, rotate
 from draftline_export.lowerings.cpu_common import CpuLowering
-from draftline_export.quantize import Scheme
-from draftline_export.weights import Weights
+from draftline_export.lowerings.graph import Graph
+from draftline_export.models.layers import Activation, Attention, Network, Norm
+from draftline_export.weights.quantize import Scheme
+from draftline_export.weights.store import Weights
 
 FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 # MatMulNBits then quantizes activations by row and block, so rows stay independent.

@@ -3,13 +3,14 @@
 import onnx_ir as ir
 
 from draftline.backends.gpu.format import FUSED, PORTABLE, cache_capacity, cache_names, updated
-from draftline_export.gpu_weights import symmetric_matrix
-from draftline_export.graph import Graph
-from draftline_export.layers import Attention, Matrix, Network
+from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.gpu_common import FLOAT, HALF, GpuLowering
+from draftline_export.lowerings.graph import Graph
 from draftline_export.lowerings.tree_masks import TreeMasks
-from draftline_export.rope import Rope
-from draftline_export.weights import Weights
+from draftline_export.models.layers import Attention, Network
+from draftline_export.models.rope import Rope
+from draftline_export.weights.gpu import symmetric_matrix
+from draftline_export.weights.store import Weights
 
 _TO_THE_END = 2**31 - 1
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from draftline_export.graph import Graph
+from draftline_export.lowerings.graph import Graph
 
 _INT32 = ir.DataType.INT32
 

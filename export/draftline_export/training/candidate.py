@@ -8,13 +8,13 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from draftline.bundle import Bundle, describe_file
-from draftline.head_format import markov_role
-from draftline.manifest import MANIFEST_NAME
-from draftline_export.checkpoint import Checkpoint
-from draftline_export.family_route import FamilyRoute
-from draftline_export.head_route import HeadRoute, Target
-from draftline_export.sources import Source
+from draftline.bundle.folder import Bundle, describe_file
+from draftline.bundle.head_format import markov_role
+from draftline.bundle.manifest import MANIFEST_NAME
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.sources import Source
+from draftline_export.routes.family import FamilyRoute
+from draftline_export.routes.head import HeadRoute, Target
 
 
 def build_candidate(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from draftline.errors import DeviceError
-from draftline.machine import usable_memory
-from draftline.validation import check_choice
+from draftline.inputs.validation import check_choice
+from draftline.system.machine import usable_memory
 
 Array = Any
 """A torch tensor."""

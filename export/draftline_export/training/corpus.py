@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from draftline.errors import TrainingError
-from draftline.whole_files import staged_file
-from draftline_export.layers import Architecture
+from draftline.system.whole_files import staged_file
+from draftline_export.models.layers import Architecture
 from draftline_export.training.compute import Array
 
 LABELS = 32
@@ -29,7 +29,7 @@ def recorded_taps(target: Architecture) -> list[int]:
     return sorted({layers // 2, 3 * layers // 4, layers})
 
 
-class Answer(NamedTuple):
+class TaughtAnswer(NamedTuple):
     """A prompt and its answer. Each array has a row for each token."""
 
     prompt_length: int
@@ -63,7 +63,7 @@ class Corpus:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.answers: list[Answer] = []
+        self.answers: list[TaughtAnswer] = []
         self.seconds = 0.0
         """That writing them took."""
         self._files = 0
@@ -75,7 +75,7 @@ class Corpus:
     def written_tokens(self) -> int:
         return sum(len(answer.tokens) - answer.prompt_length + 1 for answer in self.answers)
 
-    def add(self, answers: Sequence[Answer], seconds: float) -> None:
+    def add(self, answers: Sequence[TaughtAnswer], seconds: float) -> None:
         tensors = {name: torch.cat([getattr(a, name) for a in answers]) for name in _RECORDS}
         tensors["lengths"] = torch.tensor([(a.prompt_length, len(a.tokens)) for a in answers])
         tensors["seconds"] = torch.tensor([seconds])
@@ -90,10 +90,10 @@ class Corpus:
             if index >= skipped:
                 yield _pad(group, device)
 
-    def _groups(self, tokens: int, random: Random) -> list[list[Answer]]:
+    def _groups(self, tokens: int, random: Random) -> list[list[TaughtAnswer]]:
         """Of about `tokens` each, and of like lengths, so that little is padding."""
         answers = random.sample(self.answers, len(self.answers))
-        groups: list[list[Answer]] = [[]]
+        groups: list[list[TaughtAnswer]] = [[]]
         for start in range(0, len(answers), _SORTED_TOGETHER):
             pool = sorted(answers[start : start + _SORTED_TOGETHER], key=lambda a: len(a.tokens))
             for answer in pool[:: -1 if start // _SORTED_TOGETHER % 2 else 1]:
@@ -113,12 +113,12 @@ class Corpus:
             raise TrainingError(f"{self._next_file} is damaged ({error}); delete it") from error
         prompts, lengths = tensors["lengths"].T.tolist()
         records = (tensors[name].split(lengths) for name in _RECORDS)
-        self.answers += [Answer(*fields) for fields in zip(prompts, *records, strict=True)]
+        self.answers += [TaughtAnswer(*fields) for fields in zip(prompts, *records, strict=True)]
         self.seconds += tensors["seconds"].item()
         self._files += 1
 
 
-def _pad(answers: list[Answer], device: str) -> Batch:
+def _pad(answers: list[TaughtAnswer], device: str) -> Batch:
     labelled = [torch.arange(1, len(a.tokens) + 1) >= a.prompt_length for a in answers]
     records = [labelled, *([getattr(answer, name) for answer in answers] for name in _RECORDS)]
     return Batch(*(pad_sequence(record, batch_first=True).to(device) for record in records))

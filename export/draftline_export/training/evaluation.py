@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from draftline.api.loading import choose_settings, load_parts
 from draftline.bench.runner import BASELINE, Benchmark, Run
-from draftline.bundle import Bundle
-from draftline.loading import choose_settings, load_parts
-from draftline.options import Options
-from draftline.prompt_files import PromptEntry
+from draftline.bundle.folder import Bundle
+from draftline.inputs.options import Options
+from draftline.inputs.prompt_files import PromptEntry
 from draftline_export.training.request import Request
 
 DRAFT_LENGTH = 7

@@ -11,13 +11,13 @@ from statistics import fmean
 import torch
 from rich.progress import Progress
 
-from draftline.bundle import Bundle, open_bundle
-from draftline.decoding.planner import Clock
+from draftline.api.loading import choose_settings
+from draftline.bundle.folder import Bundle, open_bundle
+from draftline.bundle.reference import KL_LIMITS, Reference
 from draftline.errors import TrainingError
-from draftline.loading import choose_settings
-from draftline.reference import KL_LIMITS, Reference
-from draftline_export.heads.pairing import fingerprint
-from draftline_export.staging import staged_folder
+from draftline.planning.planner import Clock
+from draftline_export.models.heads.pairing import fingerprint
+from draftline_export.output.staging import staged_folder
 from draftline_export.training.candidate import build_candidate
 from draftline_export.training.compute import choose_compute
 from draftline_export.training.corpus import Corpus

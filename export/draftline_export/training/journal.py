@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from draftline.decoding.planner import Clock
 from draftline.errors import TrainingError
-from draftline.whole_files import staged_file
+from draftline.planning.planner import Clock
+from draftline.system.whole_files import staged_file
 from draftline_export.training.evaluation import Evaluation
 
 _SAVE_EVERY_SECONDS = 60

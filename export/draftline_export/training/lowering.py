@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from draftline_export.layers import Activation, Attention, Matrix, Norm
-from draftline_export.rope import Rope
+from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.models.layers import Activation, Attention, Norm
+from draftline_export.models.rope import Rope
 from draftline_export.training.compute import Array
 
 Memory = Callable[[int, Array, Array], tuple[Array, Array]]

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
-from draftline_export.checkpoint import TensorReader
-from draftline_export.layers import Network, Tensor
+from draftline_export.checkpoints.checkpoint import TensorReader
+from draftline_export.checkpoints.tensors import Tensor
+from draftline_export.models.layers import Network
 from draftline_export.training.compute import Array, Compute
 from draftline_export.training.lowering import bias_name
 

@@ -5,20 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
+from draftline.bundle.manifest import ModelInfo
 from draftline.errors import ExportError, PromptError, TrainingError
-from draftline.manifest import ModelInfo
-from draftline.prompt_files import PromptEntry, read_prompts
+from draftline.inputs.prompt_files import PromptEntry, read_prompts
+from draftline.inputs.validation import check_integer, check_number
 from draftline.text.tokenizer import Tokenizer
-from draftline.validation import check_integer, check_number
-from draftline_export.checkpoint import Checkpoint
-from draftline_export.families import describe
-from draftline_export.head_route import Target
-from draftline_export.layers import tensors_of
-from draftline_export.route import Job
-from draftline_export.sources import Source
-from draftline_export.taps import check_tappable
-from draftline_export.text import TextFiles
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.sources import Source
+from draftline_export.checkpoints.text import TextFiles
+from draftline_export.lowerings.taps import check_tappable
+from draftline_export.models.families import describe
+from draftline_export.models.layers import tensors_of
+from draftline_export.routes.base import ModelJob
+from draftline_export.routes.head import Target
 
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 64
@@ -94,7 +94,7 @@ def find_target(request: Request, bundle: Bundle) -> Target:
     source = _find_source("target", model, request.target)
     if request.role != "draft":
         check_tappable(bundle.folder, model)
-    job = Job(
+    job = ModelJob(
         "target", source, TextFiles(source), manifest.device, model.precision, model.max_context
     )
     return Target(job, manifest.max_draft)

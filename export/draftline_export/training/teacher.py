@@ -6,10 +6,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from draftline.arrays import Floats
-from draftline_export.checkpoint import Checkpoint
-from draftline_export.layers import Architecture
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.models.layers import Architecture
 from draftline_export.training.compute import Array, Compute
-from draftline_export.training.corpus import LABELS, Answer, recorded_taps
+from draftline_export.training.corpus import LABELS, TaughtAnswer, recorded_taps
 from draftline_export.training.lowering import TorchLowering
 from draftline_export.training.parameters import load_weights
 
@@ -44,7 +44,7 @@ class Teacher:
         end_tokens: Collection[int],
         temperature: float,
         should_stop: Callable[[], bool],
-    ) -> list[Answer]:
+    ) -> list[TaughtAnswer]:
         """Answers that `should_stop` cuts short are still good to learn from."""
         batch = _Batch(self, prompts, max_tokens)
         ends = torch.tensor(list(end_tokens), device=self.compute.device)
@@ -138,10 +138,10 @@ class _Batch:
             self._cache[layer] = cache[:, staying]
         return staying
 
-    def answers(self) -> list[Answer]:
+    def answers(self) -> list[TaughtAnswer]:
         records = [part.cpu() for part in (self.tokens, self._states, self._ids, self._logprobs)]
         spans = zip(self._begins.tolist(), self._ends.tolist(), strict=True)
         return [
-            Answer(self.prompt_end - begin, *(part[row, begin:end] for part in records))
+            TaughtAnswer(self.prompt_end - begin, *(part[row, begin:end] for part in records))
             for row, (begin, end) in enumerate(spans)
         ]

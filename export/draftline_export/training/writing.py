@@ -4,7 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable, Collection, Iterator
 
-from draftline.machine import format_bytes
+from draftline.system.machine import format_bytes
 from draftline_export.training.corpus import Corpus
 from draftline_export.training.teacher import Teacher
 

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from draftline.backends.base import Backend
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 from draftline.errors import BundleError, needs_extra
 
 # Each is also the name of a module here that has `open_backends`, and of the extra that it needs.

@@ -12,14 +12,14 @@ from draftline.arrays import Floats
 from draftline.backends.base import Backend, Logits, require_chain
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.format import WINDOW_KEY, cache_names, top_count, updated
-from draftline.backends.gpu.summary_logits import Summary
+from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.gpu.validation import validate
 from draftline.backends.memory import check_gpu_memory
 from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
+from draftline.bundle.head_format import STATES_IN, STATES_OUT
 from draftline.errors import DeviceError
-from draftline.head_format import STATES_IN, STATES_OUT
 
 PROVIDER, MEMORY = "CUDAExecutionProvider", "cuda"
 _ERRORS_ONLY = 3  # a provider that fails to load says why only in the log
@@ -110,7 +110,7 @@ class CudaBackend:
             return logits
 
         ids, logits, totals = (array[:count] for array in self._summary.values())
-        summary = Summary(
+        summary = PassSummary(
             ids.astype(np.intp), logits.copy(), totals.ravel().tolist(), fetch_row, self._role
         )
         return summary.rows(range(count))

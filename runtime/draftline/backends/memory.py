@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 from draftline.errors import DeviceError
-from draftline.machine import format_bytes
+from draftline.system.machine import format_bytes
 
 _CONTEXT_STEP = 32
 _STATE_BYTES = 4

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftline.manifest import ModelInfo
+from draftline.bundle.manifest import ModelInfo
 
 
 @dataclass(frozen=True)

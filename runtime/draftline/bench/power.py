@@ -8,7 +8,7 @@ from threading import Event
 from time import perf_counter
 from typing import Protocol, TypeVar
 
-from draftline import jetson
+from draftline.system import jetson
 
 T = TypeVar("T")
 

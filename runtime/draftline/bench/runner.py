@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, runtime_checkable
 
+from draftline.api.loading import Loaded
 from draftline.backends.base import Backend
 from draftline.bench.power import find_power_meter
+from draftline.engine.results import Result
+from draftline.engine.stats import Stats
 from draftline.errors import PromptError
-from draftline.loading import Loaded
-from draftline.options import Options
-from draftline.prompt_files import PromptEntry
-from draftline.results import Result
-from draftline.stats import Stats
+from draftline.inputs.options import Options
+from draftline.inputs.prompt_files import PromptEntry
 
 BASELINE = "plain"
 _WARM_UP_TOKENS = 8

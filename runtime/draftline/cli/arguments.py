@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import fields
 
-from draftline.bundle import open_bundle
-from draftline.loading import Loaded, choose_settings, load_parts
-from draftline.options import ACCEPTANCE_RULES, Options
+from draftline.api.loading import Loaded, choose_settings, load_parts
+from draftline.bundle.folder import open_bundle
+from draftline.inputs.options import ACCEPTANCE_RULES, Options
 
 
 def add_bundle_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 from rich.console import Console
 
 import draftline.bench
-from draftline import jetson
+from draftline.api.loading import Loaded
 from draftline.bench.plot import draw_ratios
 from draftline.bench.report import Summary, make_table, summarize
 from draftline.bench.runner import BASELINE, Benchmark
+from draftline.bundle.head_format import MARKOV
 from draftline.cli.arguments import (
     add_bundle_arguments,
     add_option_arguments,
@@ -22,11 +23,10 @@ from draftline.cli.arguments import (
     read_options,
 )
 from draftline.cli.display import progress_bar
-from draftline.head_format import MARKOV
-from draftline.loading import Loaded
-from draftline.machine import processor_name
-from draftline.prompt_files import read_prompts
-from draftline.validation import check_integer
+from draftline.inputs.prompt_files import read_prompts
+from draftline.inputs.validation import check_integer
+from draftline.system import jetson
+from draftline.system.machine import processor_name
 
 BUILT_IN_PROMPTS = Path(draftline.bench.__file__).with_name("prompts.jsonl")
 

@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from draftline.bundle import open_bundle
+from draftline.api.loading import choose_settings
+from draftline.bundle.folder import open_bundle
 from draftline.cli.arguments import add_bundle_arguments
 from draftline.errors import OptionError, needs_extra
-from draftline.loading import choose_settings
-from draftline.machine import format_bytes
+from draftline.system.machine import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from draftline.bundle import open_bundle
-from draftline.check import Finding, check_references, check_source, check_speculation
+from draftline.api.loading import Loaded
+from draftline.bundle.folder import open_bundle
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
+from draftline.cli.findings import Finding, check_references, check_source, check_speculation
 from draftline.errors import DraftlineError, needs_extra
-from draftline.loading import Loaded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def _findings(loaded: Loaded, arguments: argparse.Namespace) -> Iterator[Finding
         print("skipped target against transformers: it needs the 'check' extra")
         return
     with needs_extra("check"):
-        from draftline_export.source_model import load_source_model
+        from draftline_export.models.source_model import load_source_model
 
     target = loaded.bundle.manifest.models["target"]
     source, revision = (

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
-from draftline.results import Result
-from draftline.stats import Stats
-from draftline.stream import Stream
+from draftline.api.stream import Stream
+from draftline.engine.results import Result
+from draftline.engine.stats import Stats
 
 _COLOURS = {"model": 32, "lookup": 36}  # ANSI green and cyan
 _OTHER_DRAFTER_COLOUR = 35

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from draftline import jetson
 from draftline.errors import DeviceError, needs_extra
-from draftline.machine import format_bytes, processor_name, usable_cores, usable_memory
+from draftline.system import jetson
+from draftline.system.machine import format_bytes, processor_name, usable_cores, usable_memory
 
 _EXTRAS = {
     "export": ("onnx_ir", "safetensors", "huggingface_hub"),

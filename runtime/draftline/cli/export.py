@@ -5,10 +5,10 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
+from draftline.bundle.head_format import HEAD_NAMES
 from draftline.cli.display import progress_bar
 from draftline.errors import needs_extra
-from draftline.head_format import HEAD_NAMES
-from draftline.machine import format_bytes
+from draftline.system.machine import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
 from draftline.errors import OptionError, needs_extra
-from draftline.user_files import read_text
-from draftline.validation import check_integer
+from draftline.inputs.user_files import read_text
+from draftline.inputs.validation import check_integer
 
 _KEY_VARIABLE = "DRAFTLINE_API_KEY"
 

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 
 from draftline.backends.base import Backend
-from draftline.bundle import Bundle
-from draftline.decoding.drafter import Drafter
-from draftline.drafters.head import Head
+from draftline.bundle.folder import Bundle
+from draftline.bundle.head_format import MARKOV, PARALLEL, RECURRENT, markov_role
+from draftline.drafters.head import HeadGraph
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.drafters.one_pass import BlockDrafter, ParallelDrafter
 from draftline.drafters.recurrent import RecurrentDrafter
 from draftline.drafters.target_states import RecordedTarget, StateReader
-from draftline.head_format import MARKOV, PARALLEL, RECURRENT, markov_role
+from draftline.planning.drafter import Drafter
 
 
 def create_drafters(
@@ -20,7 +20,7 @@ def create_drafters(
     """Cheapest first, as far as the size of their weights tells."""
     models, files = bundle.manifest.models, bundle.manifest.files
     heads = {
-        role: Head(bundle, role, model.head, backends[role])
+        role: HeadGraph(bundle, role, model.head, backends[role])
         for role, model in models.items()
         if model.head
     }

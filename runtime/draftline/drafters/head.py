@@ -7,15 +7,15 @@ import numpy as np
 
 from draftline.arrays import Floats, Ids
 from draftline.backends.base import Backend, Logits
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
+from draftline.bundle.manifest import HeadInfo
 from draftline.errors import BundleError
-from draftline.manifest import HeadInfo
 
 # Finite, so that a grammar which allows only such tokens still leaves a distribution.
 _ABSENT = -1e4
 
 
-class Head:
+class HeadGraph:
     def __init__(self, bundle: Bundle, role: str, info: HeadInfo, backend: Backend) -> None:
         self.name = role
         self.info = info

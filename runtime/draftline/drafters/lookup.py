@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from draftline.decoding.tree import Node, Tree
+from draftline.planning.tree import Node, Tree
 
 _MAX_OCCURRENCES = 16
 _MAX_MATCH = 12

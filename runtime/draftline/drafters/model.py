@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from draftline.backends.base import Backend, Logits
-from draftline.decoding.cached_model import CachedModel, shared_length
-from draftline.decoding.tree import Node, Tree, depth_first
+from draftline.cache.cached_model import CachedModel, shared_length
 from draftline.drafters.proposals import ancestry, beam, propose
+from draftline.planning.tree import Node, Tree, depth_first
 
 # The target's choice follows a draft's ranking more closely than the draft's own softmax says.
 _CONFIDENCE_TEMPERATURE = 0.75

@@ -9,11 +9,11 @@ import numpy as np
 from draftline.arrays import Floats
 from draftline.backends.base import Logits
 from draftline.backends.host_logits import HostLogits
-from draftline.decoding.tree import Node, Tree
-from draftline.drafters.head import Head
+from draftline.bundle.head_format import parallel_rows, stacked_rows
+from draftline.drafters.head import HeadGraph
 from draftline.drafters.proposals import propose
 from draftline.drafters.target_states import StateReader
-from draftline.head_format import parallel_rows, stacked_rows
+from draftline.planning.tree import Node, Tree
 
 # Below this, what follows a node would seldom be worth verifying.
 _WORTH_EXTENDING = 0.1
@@ -25,7 +25,7 @@ class _OnePassDrafter(ABC):
     A sample must be verified, so under `rejection` the planner buys them one step at a time.
     """
 
-    def __init__(self, head: Head, states: StateReader) -> None:
+    def __init__(self, head: HeadGraph, states: StateReader) -> None:
         self.name = head.name
         self._head = head
         self._states = states
@@ -76,7 +76,7 @@ class ParallelDrafter(_OnePassDrafter):
 class BlockDrafter(_OnePassDrafter):
     """Row p of its cache comes from the target's states at p. The block's rows never stay."""
 
-    def __init__(self, head: Head, states: StateReader, markov: Head | None) -> None:
+    def __init__(self, head: HeadGraph, states: StateReader, markov: HeadGraph | None) -> None:
         super().__init__(head, states)
         self._markov = markov
         self._confidences: Floats = np.zeros((0, 0))

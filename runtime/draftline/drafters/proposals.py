@@ -3,7 +3,8 @@
 import math
 
 from draftline.backends.base import Logits
-from draftline.decoding.tree import Node, Sample, Tree
+from draftline.planning.tree import Node, Tree
+from draftline.sampling.acceptance import Sample
 
 _BEAM = 3
 _LEAST_SHARE = 0.1

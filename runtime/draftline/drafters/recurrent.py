@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.decoding.tree import Node, Tree, depth_first
-from draftline.drafters.head import Head
+from draftline.bundle.head_format import stacked_rows
+from draftline.drafters.head import HeadGraph
 from draftline.drafters.proposals import ancestry, beam, propose
 from draftline.drafters.target_states import StateReader
-from draftline.head_format import stacked_rows
+from draftline.planning.tree import Node, Tree, depth_first
 
 
 class RecurrentDrafter:
     """Row p of its cache is the target's state at p with token p + 1. Drafted rows never stay:
     once accepted, they are run again with the target's true states."""
 
-    def __init__(self, head: Head, states: StateReader) -> None:
+    def __init__(self, head: HeadGraph, states: StateReader) -> None:
         self.name = head.name
         self._head = head
         self._states = states

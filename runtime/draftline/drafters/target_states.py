@@ -6,7 +6,7 @@ import numpy as np
 
 from draftline.arrays import Floats
 from draftline.backends.base import Backend
-from draftline.decoding.cached_model import CachedModel
+from draftline.cache.cached_model import CachedModel
 
 
 class RecordedTarget(CachedModel):

@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from draftline.api.stream import Stream
 from draftline.serve.body import Body, parse_body, read_body
 from draftline.serve.delivery import Delivery, error_response, json_response
 from draftline.serve.errors import ApiError, as_api_error
@@ -22,7 +23,6 @@ from draftline.serve.model import ServedModel
 from draftline.serve.replies import Reply
 from draftline.serve.schema import ChatRequest, CompletionRequest
 from draftline.serve.worker import Job, Worker
-from draftline.stream import Stream
 
 _SCHEMAS = "#/components/schemas/"
 _PAGE_FILES = {

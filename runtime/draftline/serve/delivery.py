@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from draftline.results import Chunk, Result
+from draftline.engine.results import Chunk, Result
 from draftline.serve.errors import ApiError
 from draftline.serve.replies import Json, Reply
 from draftline.serve.worker import Job, Round, Worker

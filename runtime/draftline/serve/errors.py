@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from draftline.errors import DraftlineError, OptionError, PromptError
-from draftline.options import Options
+from draftline.inputs.options import Options
 
 _log = logging.getLogger(__name__)
 _OPTIONS = {field.name for field in fields(Options)}

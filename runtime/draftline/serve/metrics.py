@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from draftline.stats import Stats
+from draftline.engine.stats import Stats
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _SPEEDS = (1, 2, 5, 10, 15, 20, 30, 40, 60, 80, 120, 160, 240, 480, 960)

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from draftline.decoding.grammar import json_grammar
+from draftline.api.loading import Loaded
+from draftline.api.pipeline import EncodedPrompt
+from draftline.api.stream import Stream
 from draftline.errors import OptionError
-from draftline.loading import Loaded
-from draftline.options import Options
-from draftline.pipeline import EncodedPrompt
+from draftline.inputs.options import Options
+from draftline.sampling.grammar import json_grammar
 from draftline.serve import limits, trial
 from draftline.serve.body import parse_object
 from draftline.serve.call_parser import CallParser
@@ -25,7 +26,6 @@ from draftline.serve.schema import (
     Tool,
 )
 from draftline.serve.tools import call_grammar, detect_format
-from draftline.stream import Stream
 
 _log = logging.getLogger(__name__)
 _SAME_NAME = {

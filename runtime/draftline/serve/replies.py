@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from draftline.results import Chunk, Logprob, Result
+from draftline.engine.results import Chunk, Logprob, Result
+from draftline.engine.stats import Stats
 from draftline.serve.call_parser import CallParser
 from draftline.serve.schema import Generation
-from draftline.stats import Stats
 from draftline.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]

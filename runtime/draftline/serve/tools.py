@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draftline.decoding.grammar import json_rule
 from draftline.errors import DraftlineError
+from draftline.sampling.grammar import json_rule
 from draftline.serve.errors import ApiError
 from draftline.serve.schema import Function
 from draftline.text.tokenizer import Tokenizer

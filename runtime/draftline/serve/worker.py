@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
-from draftline.pipeline import Pipeline
-from draftline.results import Chunk, Result
+from draftline.api.pipeline import Pipeline
+from draftline.api.stream import Stream, by_round
+from draftline.engine.results import Chunk, Result
 from draftline.serve.errors import ApiError, as_api_error
 from draftline.serve.metrics import Metrics
 from draftline.serve.replies import Json, progress_of
-from draftline.stream import Stream, by_round
 
 _log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 from draftline.errors import BundleError, PromptError
 from draftline.text.chat import ChatTemplate, Message
 

@@ -7,8 +7,8 @@ from typing import Protocol
 
 from torch.nn import functional
 
-from draftline_export.head_route import Target
-from draftline_export.sources import Source
+from draftline_export.checkpoints.sources import Source
+from draftline_export.routes.head import Target
 from draftline_export.training.compute import Array, Compute
 from draftline_export.training.corpus import Batch, Corpus
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 from draftline.errors import TrainingError
-from draftline_export.checkpoint import Checkpoint
-from draftline_export.families import describe
-from draftline_export.shards import INDEX, SINGLE_FILE
-from draftline_export.sources import SMALL_FILES
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.shards import INDEX, SINGLE_FILE
+from draftline_export.checkpoints.sources import SMALL_FILES
+from draftline_export.models.families import describe
 from draftline_export.training.compute import Array, Compute
 from draftline_export.training.corpus import Batch
 from draftline_export.training.lowering import TorchLowering, factor_names

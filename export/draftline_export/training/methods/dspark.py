@@ -5,8 +5,13 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from draftline_export.heads.dspark import CONFIDENCE, MARKOV_IN, MARKOV_OUT, describe_block_head
-from draftline_export.layers import Block
+from draftline_export.models.heads.dspark import (
+    CONFIDENCE,
+    MARKOV_IN,
+    MARKOV_OUT,
+    describe_block_head,
+)
+from draftline_export.models.layers import Block
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
 from draftline_export.training.lowering import TorchLowering, bias_name

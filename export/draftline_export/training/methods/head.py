@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from draftline_export.config import Config
-from draftline_export.heads import pairing
-from draftline_export.heads.base import OFFSETS, Borrowed, Head, Setting
-from draftline_export.shards import SINGLE_FILE
+from draftline_export.checkpoints.config import Config
+from draftline_export.checkpoints.shards import SINGLE_FILE
+from draftline_export.models.heads import pairing
+from draftline_export.models.heads.base import OFFSETS, Borrowed, Head, Setting
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch, recorded_taps
 from draftline_export.training.methods.base import LABEL_TEMPERATURE, Materials, compare

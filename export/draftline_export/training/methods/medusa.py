@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from draftline_export.heads.medusa import describe_medusa
+from draftline_export.models.heads.medusa import describe_medusa
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
 from draftline_export.training.lowering import TorchLowering

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from draftline_export.heads.recurrent import MTP_PREFIX, describe_mtp
+from draftline_export.models.heads.recurrent import MTP_PREFIX, describe_mtp
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
 from draftline_export.training.lowering import TorchLowering

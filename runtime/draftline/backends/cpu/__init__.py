@@ -9,8 +9,8 @@ from draftline.backends.cpu.optimum_backend import GRAPH, OptimumBackend
 from draftline.backends.cpu.stock_backend import StockBackend
 from draftline.backends.memory import check_memory
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
-from draftline.machine import usable_memory
+from draftline.bundle.folder import Bundle
+from draftline.system.machine import usable_memory
 
 logger = logging.getLogger("draftline")
 

@@ -10,8 +10,8 @@ from draftline.backends.cpu.library import load_library
 from draftline.backends.cpu.packing import pack_matrices
 from draftline.backends.cpu.session import CpuSession
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
-from draftline.kernel_format import KEY_BLOCK, MATRIX_TABLE_KEY
+from draftline.bundle.folder import Bundle
+from draftline.bundle.kernel_format import KEY_BLOCK, MATRIX_TABLE_KEY
 
 
 class KernelBackend(CpuSession):

@@ -12,7 +12,7 @@ from draftline.backends.cpu.stock_backend import padded
 from draftline.backends.host_logits import HostLogits
 from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 
 GRAPH = "optimum"
 STEP_INPUTS = ("input_ids", "attention_mask", "position_ids", "wanted")

@@ -11,8 +11,8 @@ from draftline.backends.cpu.buffers import allocate
 from draftline.backends.host_logits import HostLogits
 from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
-from draftline.head_format import STATES_IN, STATES_OUT
+from draftline.bundle.folder import Bundle
+from draftline.bundle.head_format import STATES_IN, STATES_OUT
 
 _FATAL_ONLY = 4
 

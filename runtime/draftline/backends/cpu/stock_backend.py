@@ -8,8 +8,8 @@ from draftline.backends.base import Logits, require_chain
 from draftline.backends.cpu.buffers import allocate
 from draftline.backends.cpu.session import CpuSession
 from draftline.backends.settings import Settings
-from draftline.bundle import Bundle
-from draftline.stock_format import blank_positions
+from draftline.bundle.folder import Bundle
+from draftline.bundle.stock_format import blank_positions
 
 
 class StockBackend(CpuSession):

@@ -6,7 +6,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from draftline.errors import DeviceError
-from draftline.machine import usable_memory
+from draftline.system.machine import usable_memory
 
 _NO_GPU = (
     "install NVIDIA's driver (JetPack on a Jetson) and, in a container, pass --runtime nvidia or "

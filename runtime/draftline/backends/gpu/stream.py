@@ -12,7 +12,7 @@ from draftline.backends.gpu.driver import Gpu, call
 from draftline.errors import DeviceError
 
 
-class Stream:
+class CudaStream:
     def __init__(self, gpu: Gpu) -> None:
         self._cuda = cuda = gpu.cuda
         self._gpu = gpu

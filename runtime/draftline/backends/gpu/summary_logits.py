@@ -9,7 +9,7 @@ from draftline.arrays import Floats, Ids
 from draftline.backends.host_logits import HostLogits, not_finite
 
 
-class Summary:
+class PassSummary:
     """One pass's best tokens and log-sum-exp by row, and the way to fetch a whole row."""
 
     __slots__ = ("fetch_row", "ids", "log_sum_exp", "logits", "model")
@@ -37,7 +37,7 @@ class SummaryLogits:
 
     __slots__ = ("_fetched", "_row", "_summary")
 
-    def __init__(self, summary: Summary, row: int) -> None:
+    def __init__(self, summary: PassSummary, row: int) -> None:
         self._summary = summary
         self._row = row
         self._fetched: HostLogits | None = None

@@ -4,9 +4,9 @@ An engine can build cleanly and still produce garbage, and the check takes only 
 """
 
 from draftline.backends.base import Backend
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
+from draftline.bundle.reference import KL_LIMITS, Reference
 from draftline.errors import DeviceError, NumericalError
-from draftline.reference import KL_LIMITS, Reference
 
 
 class RefusedModelError(DeviceError):

@@ -9,11 +9,11 @@ from draftline.backends.gpu.validation import RefusedModelError, validate
 from draftline.backends.memory import check_gpu_memory
 from draftline.backends.settings import Settings
 from draftline.backends.tensorrt.backend import TensorRtBackend
-from draftline.backends.tensorrt.builder import Target
-from draftline.backends.tensorrt.engine import Engine
+from draftline.backends.tensorrt.builder import BuildTarget
+from draftline.backends.tensorrt.engine import TensorRtEngine
 from draftline.backends.tensorrt.engines import EngineFile, Engines
 from draftline.backends.tensorrt.library import find_library, find_rtx
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 from draftline.errors import DeviceError
 
 logger = logging.getLogger("draftline")
@@ -26,7 +26,7 @@ def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
 def build_engines(bundle: Bundle, settings: Settings, sm: int | None) -> list[EngineFile]:
     """For this GPU, where they are also run and checked, or ahead of time for `sm`."""
     if sm is not None:
-        engines = Engines(bundle, settings, Target(find_rtx(), sm))
+        engines = Engines(bundle, settings, BuildTarget(find_rtx(), sm))
         return [engines.obtain(role, engines.graphs(role)) for role in bundle.manifest.models]
     backends = _Opener(bundle, settings).open_all().values()
     for backend in backends:
@@ -41,7 +41,7 @@ class _Opener:
         self._gpu = gpu = Gpu()
         self._library = find_library()
         self._available = gpu.available_memory()
-        target = Target(self._library, gpu.sm, gpu.name, self._available, gpu.shares_memory)
+        target = BuildTarget(self._library, gpu.sm, gpu.name, self._available, gpu.shares_memory)
         self._engines = Engines(bundle, settings, target)
 
     def open_all(self) -> dict[str, TensorRtBackend]:
@@ -62,15 +62,15 @@ class _Opener:
             on_failure.pop_all()
         return backends
 
-    def _load(self, file: EngineFile) -> Engine:
+    def _load(self, file: EngineFile) -> TensorRtEngine:
         try:
-            return Engine(self._library, file)
+            return TensorRtEngine(self._library, file)
         except DeviceError as error:
             logger.warning("%s; rebuilding it", error)
         self._engines.rebuild(file)
-        return Engine(self._library, file)
+        return TensorRtEngine(self._library, file)
 
-    def _start(self, engine: Engine) -> TensorRtBackend:
+    def _start(self, engine: TensorRtEngine) -> TensorRtBackend:
         """An engine that fails its check is deleted, and any next graph takes its place."""
         file = engine.file
         try:

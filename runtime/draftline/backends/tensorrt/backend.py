@@ -14,12 +14,12 @@ from draftline.arrays import Floats
 from draftline.backends.base import Logits
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.format import top_count
-from draftline.backends.gpu.stream import Stream
-from draftline.backends.gpu.summary_logits import Summary
+from draftline.backends.gpu.stream import CudaStream
+from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.settings import Settings
 from draftline.backends.tensorrt.buffers import MirroredRows, MirroredTensors
 from draftline.backends.tensorrt.cache import DeviceCache
-from draftline.backends.tensorrt.engine import Engine
+from draftline.backends.tensorrt.engine import TensorRtEngine
 from draftline.backends.tensorrt.profiles import (
     PREFILL,
     VERIFY,
@@ -27,9 +27,9 @@ from draftline.backends.tensorrt.profiles import (
     choose_profiles,
     dynamic_shapes,
 )
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
+from draftline.bundle.head_format import STATES_IN, STATES_OUT
 from draftline.errors import DeviceError
-from draftline.head_format import STATES_IN, STATES_OUT
 
 _LEAST_SPAN = 256
 
@@ -42,7 +42,9 @@ class TensorRtBackend:
 
     supports_trees = True
 
-    def __init__(self, gpu: Gpu, engine: Engine, bundle: Bundle, settings: Settings) -> None:
+    def __init__(
+        self, gpu: Gpu, engine: TensorRtEngine, bundle: Bundle, settings: Settings
+    ) -> None:
         self.engine_file = file = engine.file
         self._model = model = bundle.manifest.models[file.role]
         self._gpu = gpu
@@ -58,7 +60,7 @@ class TensorRtBackend:
         self._poisoned: set[int] = set()
         """Slots that may hold NaN past their end. A mask can't hide it, as 0 * NaN is NaN."""
         self._capturing_works = True
-        self._stream = Stream(gpu)
+        self._stream = CudaStream(gpu)
         self._release = weakref.finalize(self, self._stream.close)  # even if nobody closes it
         self._release.atexit = False
         with ExitStack() as on_failure:
@@ -105,7 +107,7 @@ class TensorRtBackend:
         if not math.isfinite(sum(totals)):
             self._poisoned.add(slot)
         ids, logits = host["top_ids"][:count].astype(np.intp), host["top_logits"][:count].copy()
-        return Summary(ids, logits, totals, self._fetch_row, self.engine_file.role).rows(wanted)
+        return PassSummary(ids, logits, totals, self._fetch_row, self.engine_file.role).rows(wanted)
 
     def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
         if path and path[-1] >= len(path):
@@ -220,7 +222,7 @@ _Tree = tuple[NDArray[np.int32], NDArray[np.int32]]
 """Each row's depth, and a flattened square that marks each row's ancestors and itself."""
 
 
-def _pass_inputs(stream: Stream, rows: int) -> MirroredTensors:
+def _pass_inputs(stream: CudaStream, rows: int) -> MirroredTensors:
     sizes = {"start": 1, "tokens": rows, "depths": rows, "ancestors": rows * rows}
     return MirroredTensors(stream, {name: (np.int32, (size,)) for name, size in sizes.items()})
 

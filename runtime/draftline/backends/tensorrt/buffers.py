@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from draftline.backends.gpu.stream import Stream
+from draftline.backends.gpu.stream import CudaStream
 
 _ALIGNMENT = 256
 """What TensorRT asks of a tensor's address."""
@@ -18,7 +18,7 @@ class MirroredTensors:
     """One block of pinned memory and one of device memory, laid out alike."""
 
     def __init__(
-        self, stream: Stream, tensors: Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
+        self, stream: CudaStream, tensors: Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
     ) -> None:
         self._stream = stream
         sizes = [np.dtype(dtype).itemsize * prod(shape) for dtype, shape in tensors.values()]
@@ -41,7 +41,7 @@ class MirroredTensors:
 class MirroredRows:
     """A float32 matrix, of which only a pass's rows cross. It may have no columns."""
 
-    def __init__(self, stream: Stream, rows: int, width: int) -> None:
+    def __init__(self, stream: CudaStream, rows: int, width: int) -> None:
         self._stream = stream
         self.host: NDArray[Any] = np.zeros((rows, width), np.float32)
         self.address = 0

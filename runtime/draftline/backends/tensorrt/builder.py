@@ -15,14 +15,14 @@ from draftline.backends.gpu.format import FUSED
 from draftline.backends.tensorrt.library import Library
 from draftline.backends.tensorrt.profiles import choose_profiles, dynamic_shapes
 from draftline.backends.tensorrt.store import write_atomically
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 from draftline.errors import DeviceError
 
 _LEAST_POOL = 1 << 28
 
 
 @dataclass(frozen=True)
-class Target:
+class BuildTarget:
     """What an engine is compiled by, and for."""
 
     library: Library
@@ -49,7 +49,9 @@ class Target:
         return f"{self.library.title} on {gpu}"
 
 
-def compile_engine(target: Target, bundle: Bundle, role: str, graph: str, timings: Path) -> Any:
+def compile_engine(
+    target: BuildTarget, bundle: Bundle, role: str, graph: str, timings: Path
+) -> Any:
     """The serialized engine, as a buffer. `timings` is the timing cache's file."""
     library, trt, model = target.library, target.library.trt, bundle.manifest.models[role]
     path = bundle.folder / model.graphs[graph].file
@@ -98,7 +100,7 @@ def _allow_decomposing(trt: Any, layers: list[Any]) -> None:
             layer.attention.decomposable = True
 
 
-def _fit_to(target: Target, config: Any) -> None:
+def _fit_to(target: BuildTarget, config: Any) -> None:
     trt = target.library.trt
     config.max_aux_streams = 0  # they cost memory, and layers run one after another anyway
     if target.library.is_rtx:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from draftline.backends.gpu.format import FUSED, cache_capacity, cache_names, updated
-from draftline.backends.gpu.stream import Stream
-from draftline.manifest import ModelInfo
+from draftline.backends.gpu.stream import CudaStream
+from draftline.bundle.manifest import ModelInfo
 
 _VALUE_BYTES = 2
 
@@ -17,7 +17,7 @@ class DeviceCache:
     """
 
     def __init__(
-        self, stream: Stream, model: ModelInfo, graph: str, context: int, slots: int
+        self, stream: CudaStream, model: ModelInfo, graph: str, context: int, slots: int
     ) -> None:
         self._stream = stream
         self.in_place = graph == FUSED or not model.layers

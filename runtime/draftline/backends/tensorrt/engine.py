@@ -6,10 +6,10 @@ from typing import Any
 
 from draftline.backends.tensorrt.engines import EngineFile
 from draftline.backends.tensorrt.library import Library
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 
 
-class Engine:
+class TensorRtEngine:
     def __init__(self, library: Library, file: EngineFile) -> None:
         self.library = library
         self.file = file

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from draftline.backends.gpu.format import FUSED, PORTABLE
 from draftline.backends.settings import Settings
-from draftline.backends.tensorrt.builder import Target, compile_engine
+from draftline.backends.tensorrt.builder import BuildTarget, compile_engine
 from draftline.backends.tensorrt.profiles import choose_profiles
 from draftline.backends.tensorrt.store import EngineKey, EngineStore
-from draftline.bundle import Bundle
+from draftline.bundle.folder import Bundle
 from draftline.errors import DeviceError, suggest
 
 GRAPH_VARIABLE = "DRAFTLINE_TENSORRT_GRAPH"
@@ -28,7 +28,7 @@ class EngineFile:
 
 
 class Engines:
-    def __init__(self, bundle: Bundle, settings: Settings, target: Target) -> None:
+    def __init__(self, bundle: Bundle, settings: Settings, target: BuildTarget) -> None:
         self._bundle = bundle
         self._settings = settings
         self._target = target

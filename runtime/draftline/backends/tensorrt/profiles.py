@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from draftline.backends.gpu.format import FUSED, cache_names
-from draftline.head_format import STATES_IN
-from draftline.manifest import ModelInfo
+from draftline.bundle.head_format import STATES_IN
+from draftline.bundle.manifest import ModelInfo
 
 VERIFY, PREFILL = 0, 1
 """Each profile's index in an engine."""

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from draftline.bundle import describe_file
+from draftline.bundle.folder import describe_file
 from draftline.errors import DeviceError
-from draftline.whole_files import staged_file
+from draftline.system.whole_files import staged_file
 
 logger = logging.getLogger("draftline")
 

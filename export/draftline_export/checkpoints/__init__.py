@@ -1,0 +1,1 @@
+"""Finds and reads a published model's files."""

@@ -1,0 +1,135 @@
+"""Reads a checkpoint's tensors, a piece at a time."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from draftline.arrays import Floats, Ids
+from draftline.errors import ExportError
+from draftline_export.checkpoints.shards import fetch_shards, read_index
+from draftline_export.checkpoints.sources import Source
+from draftline_export.checkpoints.tensors import Matrix, Tensor
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_PIECE_VALUES = 1 << 22
+# A checkpoint with a vision tower keeps its text model a level down.
+_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_LAYER_TENSOR = re.compile(r"model\.layers\.\d+\.(?!.*rotary_emb).*")
+
+
+class _Stored(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class TensorReader(ABC):
+    @abstractmethod
+    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
+        """Runs of the tensor's rows, in float32."""
+
+    def read(self, *tensors: Tensor) -> Floats:
+        """Stacked, in float32."""
+        return np.concatenate(list(self._stacked(tensors)))
+
+    def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
+        return self._stacked(matrix.parts)
+
+    def rows(self, ids: Ids, *tensors: Tensor) -> Floats:
+        """Of the stacked tensors, which are never whole in memory."""
+        rows, start = np.empty((len(ids), *tensors[0].shape[1:]), np.float32), 0
+        for piece in self._stacked(tensors):
+            inside = (start <= ids) & (ids < start + len(piece))
+            rows[inside] = piece[ids[inside] - start]
+            start += len(piece)
+        return rows
+
+    def _stacked(self, tensors: Sequence[Tensor]) -> Iterator[Floats]:
+        for tensor in tensors:
+            yield from self.pieces(tensor)
+
+
+class Checkpoint(TensorReader):
+    def __init__(self, source: Source, only: Path | None = None) -> None:
+        """`only` is a safetensors file to read in place of the source's usual ones."""
+        self._source = source
+        index, paths = ({}, [only]) if only else (read_index(source), fetch_shards(source))
+        self._stored: dict[str, _Stored] = {}
+        for path in paths:
+            with _open(path) as file:
+                for name in list(file.keys()):
+                    if not index or index.get(name) == path.name:
+                        header = file.get_slice(name)
+                        stored = _Stored(path, name, tuple(header.get_shape()), header.get_dtype())
+                        self._stored[_TEXT_PREFIX.sub("", name)] = stored
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self._stored.items()}
+
+    def check_holds(self, tensors: Sequence[Tensor]) -> None:
+        """Refuses weights that disagree with their config, before any is converted."""
+        for tensor in tensors:
+            self.locate(tensor)
+            if tensor.name in self._stored and tensor.alias in self._stored:
+                twin = self.pieces(Tensor(str(tensor.alias), tensor.shape))
+                if not all(map(np.array_equal, self.pieces(tensor), twin)):
+                    raise ExportError(
+                        f"{self._source.name}: config.json ties '{tensor.alias}' to "
+                        f"'{tensor.name}', and their values differ; "
+                        "set tie_word_embeddings to false to use both"
+                    )
+        for name in sorted(self._stored.keys() - {tensor.name for tensor in tensors}):
+            if _LAYER_TENSOR.fullmatch(name):
+                raise ExportError(
+                    f"{self._source.name} holds '{name}', which the model in its config.json "
+                    "doesn't use; correct the config, since the text would be wrong without it"
+                )
+
+    def read_ids(self, name: str) -> Ids:
+        stored = self._stored[name]
+        if stored.dtype not in ("I32", "I64") or len(stored.shape) != 1:
+            raise ExportError(f"{self._source.name}: '{name}' must be a list of integers")
+        with _open(stored.path) as file:
+            return np.array(file.get_tensor(stored.name), np.intp)
+
+    def locate(self, tensor: Tensor) -> _Stored:
+        stored = self._stored.get(tensor.name) or self._stored.get(tensor.alias or "")
+        if stored is None:
+            raise ExportError(f"{self._source.name} has no tensor '{tensor.name}'")
+        where = f"{self._source.name}: '{stored.name}'"
+        if stored.dtype not in _FLOAT_TYPES:
+            raise ExportError(f"{where} is {stored.dtype}; export the unquantized checkpoint")
+        if stored.shape != tensor.shape:
+            raise ExportError(
+                f"{where} has shape {stored.shape}, and config.json implies {tensor.shape}"
+            )
+        return stored
+
+    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
+        path, name, shape, _ = self.locate(tensor)
+        step = max(1, _PIECE_VALUES // int(np.prod(shape[1:])))
+        for start in range(0, shape[0], step):
+            # Opened for each piece, because mapped pages count as this process's memory.
+            with _open(path) as file:
+                piece = file.get_slice(name)[start : min(start + step, shape[0])].astype(np.float32)
+            if not np.isfinite(piece).all():
+                raise ExportError(f"{self._source.name}: '{name}' holds NaN or infinity")
+            yield piece
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise ExportError(f"can't read {path}: {error}; download it again") from error

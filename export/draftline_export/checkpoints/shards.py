@@ -1,0 +1,35 @@
+"""Which of a checkpoint's files hold its weights."""
+
+from pathlib import Path
+
+from draftline.errors import ExportError
+from draftline_export.checkpoints.sources import Source
+
+SINGLE_FILE = "model.safetensors"
+INDEX = f"{SINGLE_FILE}.index.json"
+
+
+def list_shards(source: Source) -> list[str]:
+    """The files that hold the weights. Where there is an index, it alone decides."""
+    shards = sorted(set(read_index(source).values())) or [SINGLE_FILE]
+    for shard in shards:
+        if Path(shard).name != shard or shard in ("", ".."):
+            raise ExportError(f"{source.name}: the index names '{shard}', outside its folder")
+        if not shard.endswith(".safetensors"):
+            raise ExportError(f"{source.name}: the index names '{shard}', which isn't safetensors")
+    return shards
+
+
+def fetch_shards(source: Source) -> list[Path]:
+    shards = list_shards(source)
+    source.fetch(shards)
+    return [source.require(shard) for shard in shards]
+
+
+def read_index(source: Source) -> dict[str, str]:
+    if not (source.folder / INDEX).is_file():
+        return {}
+    index = source.read_json(INDEX).get("weight_map")
+    if not (index and isinstance(index, dict) and all(type(v) is str for v in index.values())):
+        raise ExportError(f"{source.name}: {INDEX} needs a 'weight_map' from tensors to files")
+    return index

@@ -1,0 +1,129 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+
+from draftline.errors import ExportError
+from draftline.inputs.user_files import read_text
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "model.safetensors.index.json",
+]
+_REMEDIES = {
+    "config.json": "give the folder that transformers' save_pretrained wrote; "
+    "for an adapter, merge it into its base model first",
+    "tokenizer.json": "write it with transformers' AutoTokenizer and save_pretrained",
+    "model.safetensors": "weights in other formats, such as pickled .bin files or GGUF, are never "
+    "loaded; convert them to safetensors",
+}
+
+
+class Source:
+    """It fetches the small files at once, and weights only when asked, after the cheap checks."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.folder = Path(name).expanduser()
+        self._is_local = self.folder.is_dir()
+        self.name, self.revision = name, revision
+        if self._is_local:
+            if revision:
+                raise ExportError(f"{name} is a local folder, so it has no revision '{revision}'")
+            self.name = str(self.folder.resolve())
+        elif name.startswith((".", "/", "~")) or name.count("/") > 1 or self.folder.exists():
+            raise ExportError(f"{name} is not a folder; give a checkpoint's folder or its Hub id")
+        else:
+            self._download(SMALL_FILES)
+            self.revision = self.folder.name  # the commit
+
+    def download_bytes(self, files: list[str]) -> int:
+        """What `fetch` would add to the Hub's cache."""
+        total = 0
+        for name in self._absent(files):
+            with self._explained_failures(name):
+                url = hf_hub_url(self.name, name, revision=self.revision)
+                total += get_hf_file_metadata(url).size or 0
+        return total
+
+    def has(self, name: str) -> bool:
+        if not self._absent([name]):
+            return (self.folder / name).is_file()
+        with self._explained_failures(name):
+            try:
+                get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.revision))
+            except (hub_errors.EntryNotFoundError, hub_errors.OfflineModeIsEnabled):
+                return False
+        return True
+
+    def fetch(self, files: list[str]) -> None:
+        if absent := self._absent(files):
+            self._download(absent)
+
+    def require(self, name: str) -> Path:
+        if not (self.folder / name).is_file():
+            raise self._lacks(name)
+        return self.folder / name
+
+    def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        if not required and not (self.folder / name).is_file():
+            return {}
+        path = self.require(name)
+        try:
+            content = json.loads(read_text(path, ExportError))
+        except ValueError as error:
+            raise ExportError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ExportError(f"{path} must hold a JSON object")
+        return content
+
+    def _absent(self, files: list[str]) -> list[str]:
+        return [] if self._is_local else [f for f in files if not (self.folder / f).is_file()]
+
+    def _download(self, files: list[str]) -> None:
+        with self._explained_failures(files[0]):
+            patterns = [escape(name) for name in files]
+            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+        self.folder = Path(str(folder))
+
+    def _lacks(self, name: str) -> ExportError:
+        remedy = _REMEDIES.get(name, "download the checkpoint again")
+        return ExportError(f"{self.name} has no {name}; {remedy}")
+
+    @contextmanager
+    def _explained_failures(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.GatedRepoError as error:
+            raise ExportError(
+                f"{self.name} is gated; accept its licence on the Hub, "
+                "then run 'hf auth login' or set HF_TOKEN"
+            ) from error
+        except hub_errors.RevisionNotFoundError as error:
+            raise ExportError(f"{self.name} has no revision '{self.revision}'") from error
+        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+            raise ExportError(
+                f"{self.name} is neither a folder nor a model on the Hub; check the name, "
+                "or run 'hf auth login' if it is private"
+            ) from error
+        except (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled) as error:
+            raise ExportError(
+                f"{file} of {self.name} is not in the Hub's cache here, and can't be downloaded; "
+                f"export once while online, or give a local folder ({error.__cause__ or error})"
+            ) from error
+        except hub_errors.EntryNotFoundError as error:
+            raise self._lacks(file) from error
+        except Exception as error:  # the Hub client's transport errors share no base class
+            raise ExportError(f"can't download {self.name}: {error}") from error

@@ -1,0 +1,1 @@
+"""Each architecture and head, described once for every device."""

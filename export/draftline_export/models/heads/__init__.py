@@ -1,0 +1,17 @@
+"""The draft heads that Draftline builds graphs for, by their name in a recipe."""
+
+from collections.abc import Callable, Sequence
+
+from draftline_export.models.heads.base import Head, Setting
+from draftline_export.models.heads.dspark import describe_dspark
+from draftline_export.models.heads.medusa import describe_medusa
+from draftline_export.models.heads.recurrent import describe_eagle3, describe_mtp
+
+HEADS: dict[str, Callable[[Setting], Sequence[Head]]] = {
+    "medusa": describe_medusa,
+    "mtp": describe_mtp,
+    "eagle3": describe_eagle3,
+    "dspark": describe_dspark,
+    "dflash": describe_dspark,
+}
+"""Each gives the head, and then its Markov graph if it has one."""

@@ -1,0 +1,53 @@
+"""Finds a head's weights, in whichever file its project saves them."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from draftline.errors import ExportError, needs_extra
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.shards import INDEX, SINGLE_FILE
+from draftline_export.checkpoints.sources import Source
+
+_FILES = ("medusa_lm_head.safetensors", SINGLE_FILE, "medusa_lm_head.pt", "pytorch_model.bin")
+_SAFE_TORCH = (2, 6)  # before it, weights_only could be made to run code (CVE-2025-32434)
+
+
+def find_weights(source: Source) -> str | None:
+    """The one file that holds them, or None where an index lists several."""
+    if (source.folder / INDEX).is_file():
+        return None
+    at_hand = [name for name in _FILES if (source.folder / name).is_file()]  # works offline
+    if name := next(filter(source.has, at_hand or _FILES), None):
+        return name
+    raise ExportError(f"{source.name} has no weights: none of {', '.join(_FILES)}")
+
+
+class HeadCheckpoint(Checkpoint):
+    def __init__(self, source: Source) -> None:
+        name = find_weights(source)
+        source.fetch([name] if name else [])
+        path = source.require(name) if name else None
+        if path and path.suffix != ".safetensors":
+            self._scratch = TemporaryDirectory(prefix="draftline-")
+            path = _convert_pickle(path, Path(self._scratch.name) / SINGLE_FILE)
+        super().__init__(source, path)
+
+
+def _convert_pickle(path: Path, converted: Path) -> Path:
+    with needs_extra("train"):
+        import torch
+        from safetensors.torch import save_file
+
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _SAFE_TORCH:
+        raise ExportError(f"{path} is a pickle, which is safe to read only with torch 2.6 or later")
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        save_file({name: t.detach().contiguous().clone() for name, t in tensors.items()}, converted)
+    except OSError:
+        raise
+    except Exception as error:  # unpickling fails in many ways
+        raise ExportError(
+            f"{path} is damaged, or holds more than named tensors, and Draftline runs no pickled "
+            f"code ({type(error).__name__}); download it again, or convert it to safetensors"
+        ) from error
+    return converted

@@ -1,0 +1,56 @@
+"""Refuses a head that was made for another target."""
+
+import hashlib
+from pathlib import Path
+
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.config import Config
+from draftline_export.models.layers import Architecture
+
+FINGERPRINT_KEY = "target_fingerprint"
+_NAME_KEYS = ("base_model_name_or_path", "target_model_name_or_path")
+
+
+def fingerprint(target: Architecture, checkpoint: Checkpoint) -> str:
+    """Of a few tensors, which tells a model from its fine-tunes at little cost."""
+    last = target.blocks[-1]
+    tensors = (target.final_norm.weight, *last.qkv.parts, *last.down.parts)
+    return hashlib.sha256(b"".join(checkpoint.read(t).tobytes() for t in tensors)).hexdigest()[:16]
+
+
+def check_config(config: Config, target: Architecture, target_name: str) -> None:
+    sizes = {
+        "hidden_size": target.embedding.inputs,
+        "target_hidden_size": target.embedding.inputs,
+        "vocab_size": target.head.outputs,
+        "num_target_layers": len(target.blocks),
+    }
+    for key, size in sizes.items():
+        if (stated := config.size(key, size)) != size:
+            raise config.error(
+                f"this head was made for another target: its {key} is {stated}, "
+                f"and that of {target_name} is {size}"
+            )
+    if config.has(FINGERPRINT_KEY):  # which is surer than a name
+        return
+    for key in _NAME_KEYS:
+        stated_name = config.get(key, str, "")
+        # Owners may differ, as a mirror's does, and a folder's name says nothing.
+        on_hub = _is_hub_id(stated_name) and _is_hub_id(target_name)
+        if on_hub and Path(stated_name).name.lower() != Path(target_name).name.lower():
+            raise config.error(
+                f"this head was made for another target: {stated_name}, not {target_name}"
+            )
+
+
+def check_fingerprint(config: Config, target: Architecture, checkpoint: Checkpoint) -> None:
+    stated = config.get(FINGERPRINT_KEY, str, "")
+    if stated and stated != fingerprint(target, checkpoint):
+        raise config.error(
+            "this head was made for another target: it was trained on "
+            f"{config.get(_NAME_KEYS[0], str, 'a model')}, whose weights differ from this one's"
+        )
+
+
+def _is_hub_id(name: str) -> bool:
+    return name.count("/") == 1 and not name.startswith((".", "/", "~"))

@@ -1,0 +1,75 @@
+"""Runs a source checkpoint in transformers, as the independent judge of a bundle."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from draftline.arrays import Floats
+from draftline.errors import ExportError
+from draftline_export.checkpoints.shards import INDEX, SINGLE_FILE, fetch_shards
+from draftline_export.checkpoints.sources import Source
+from draftline_export.models.families import read_config
+
+# MiMo's own code only adds layers to Qwen2 that its text doesn't pass through.
+_STAND_INS = {"mimo": "Qwen2ForCausalLM"}
+
+
+def load_source_model(
+    source: str, revision: str | None, context: int | None = None
+) -> Callable[[list[int]], Floats]:
+    """A function from tokens to float32 logits for each position. `context` is the bundle's."""
+    try:
+        model = load_model(Source(source, revision), context)
+    except ExportError as error:
+        raise ExportError(
+            f"can't load the source model; name it with --source, or pass --no-source ({error})"
+        ) from error
+    return partial(model_logits, model)
+
+
+def load_model(source: Source, context: int | None = None) -> Any:
+    """It runs none of the checkpoint's code, and unpickles nothing."""
+    kind = read_config(source).get("model_type", str)
+    shards = [path.name for path in fetch_shards(source)]
+    transformers.logging.disable_progress_bar()
+    loader = getattr(transformers, _STAND_INS.get(kind, "AutoModelForCausalLM"))
+    try:
+        config = getattr(loader, "config_class", transformers.AutoConfig).from_pretrained(
+            source.folder, trust_remote_code=False
+        )
+        _follow_long_rope(config, context)
+        if shards != [SINGLE_FILE]:  # transformers would prefer a stray single file
+            config.transformers_weights = INDEX
+        model, report = loader.from_pretrained(
+            source.folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            attn_implementation="eager",  # a config can name one that is downloaded code
+            output_loading_info=True,
+        )
+    except Exception as error:  # each model's code fails in its own way
+        raise ExportError(f"transformers can't load {source.name}: {error}") from error
+    if report["missing_keys"]:  # transformers fills them with random values
+        raise ExportError(f"{source.name} has no tensor '{min(report['missing_keys'])}'")
+    return model
+
+
+def model_logits(model: Any, tokens: list[int], last: int = 0) -> Floats:
+    """For the `last` positions, or for all."""
+    with torch.inference_mode():
+        logits: Floats = model(torch.tensor([tokens]), use_cache=False).logits[0, -last:].numpy()
+    return logits
+
+
+def _follow_long_rope(config: Any, context: int | None) -> None:
+    """A bundle with a long context uses LongRoPE's long factors at every length."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if context and "long_factor" in rope:
+        key = "original_max_position_embeddings"
+        if context > getattr(config, key, rope.get(key, config.max_position_embeddings)):
+            rope["short_factor"] = rope["long_factor"]

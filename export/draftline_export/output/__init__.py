@@ -1,0 +1,1 @@
+"""Puts a whole bundle on the disk, or nothing."""

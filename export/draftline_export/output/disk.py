@@ -1,0 +1,47 @@
+"""Finds out that a disk is too small before anything large is written."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from draftline.errors import ExportError
+from draftline.system.machine import format_bytes
+from draftline_export.models.layers import Network
+from draftline_export.weights.quantize import choose_scheme
+
+_FLOAT_BYTES = {"fp32": 4, "fp16": 2}
+_SCALE_BYTES = 4
+
+
+def matrix_bytes(
+    outputs: int, inputs: int, precision: str, *, sensitive: bool = False, calibrated: bool = False
+) -> int:
+    if precision in _FLOAT_BYTES:
+        return outputs * inputs * _FLOAT_BYTES[precision]
+    scheme = choose_scheme(
+        4 if precision == "int4" and not sensitive else 8, inputs, calibrated=calibrated
+    )
+    return outputs * -(-inputs // scheme.block) * (scheme.block * scheme.bits // 8 + _SCALE_BYTES)
+
+
+def network_bytes(network: Network, precision: str, *, calibrated: bool = False) -> int:
+    return sum(
+        matrix_bytes(m.outputs, m.inputs, precision, sensitive=m.sensitive, calibrated=calibrated)
+        for m in network.matrices
+    )
+
+
+def check_disk(bundle: Path, bundle_bytes: int, downloads: Iterable[tuple[Path, int]]) -> None:
+    """Each download is a folder and its bytes. Needs on one file system add up."""
+    needs = Counter[int]()
+    for folder, size in [*downloads, (bundle, bundle_bytes)]:
+        disk = folder.stat().st_dev
+        needs[disk] += size
+        if size and needs[disk] > (free := shutil.disk_usage(folder).free):
+            remedy = "choose another output" if folder == bundle else "point HF_HOME elsewhere"
+            shared = ", downloads included" if needs[disk] > size else ""
+            raise ExportError(
+                f"the export needs about {format_bytes(needs[disk])} on the disk of {folder}"
+                f"{shared}, and only {format_bytes(free)} is free; make room, or {remedy}"
+            )

@@ -1,0 +1,1 @@
+"""The ways from one checkpoint to its files in a bundle."""

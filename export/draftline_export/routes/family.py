@@ -1,0 +1,59 @@
+"""Builds a described architecture's graphs straight from its checkpoint."""
+
+import logging
+from pathlib import Path
+
+from rich.progress import Progress
+
+from draftline.bundle.manifest import ModelInfo
+from draftline.bundle.reference import Reference
+from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.lowerings.calibration import Importance
+from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.models.families import describe
+from draftline_export.models.layers import tensors_of
+from draftline_export.output.disk import matrix_bytes, network_bytes
+from draftline_export.routes.base import ModelJob
+from draftline_export.routes.networks import write_network
+
+logger = logging.getLogger("draftline")
+
+
+class FamilyRoute:
+    scratch_bytes = 0
+
+    def __init__(self, job: ModelJob) -> None:
+        self.job = job
+        self._architecture = model = describe(job.source, job.max_context)
+        self.max_positions = model.max_positions
+        ropes = (block.attention.rope for block in model.blocks)
+        switches = (rope.switch for rope in ropes if rope and rope.switch)
+        self.usual_positions = min([model.max_positions, *switches])
+        if self.usual_positions < min(job.max_context or 0, self.max_positions):
+            logger.warning(
+                "%s switches to LongRoPE's long factors beyond %d tokens. This bundle uses them "
+                "throughout, so shorter texts will differ from transformers'; a max_context of "
+                "%d or less avoids that",
+                *(job.source.name, self.usual_positions, self.usual_positions),
+            )
+        self.weight_bytes = network_bytes(model, job.precision, calibrated=True)
+        if job.device != "cpu" and job.precision != "fp16":  # its lookups read a float16 table
+            table = model.embedding
+            self.weight_bytes += matrix_bytes(table.outputs, table.inputs, "fp16")
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        checkpoint.check_holds(tensors_of(self._architecture))
+
+    def write(
+        self, checkpoint: Checkpoint, context: int, folder: Path, progress: Progress
+    ) -> ModelInfo:
+        job, architecture = self.job, self._architecture
+        importance = Importance(architecture, checkpoint, job.text)
+        model = write_network(job, architecture, checkpoint, context, folder, progress, importance)
+
+        task = progress.add_task(f"{job.role}: reference logits", total=None)
+        tokens = job.reference_tokens(context, architecture.embedding.outputs)
+        logits = architecture.logits(EagerLowering(checkpoint, tokens))
+        Reference.from_logits(tokens, logits).write(folder / model.reference.file)
+        progress.update(task, total=1, completed=1)
+        return model

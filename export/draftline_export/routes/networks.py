@@ -1,0 +1,52 @@
+"""Writes the weights and the graphs of a described model or head."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from rich.progress import Progress
+
+from draftline.arrays import Floats
+from draftline.bundle.manifest import ModelInfo
+from draftline_export.checkpoints.checkpoint import TensorReader
+from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.lowerings.devices import DEVICES
+from draftline_export.models.layers import Network
+from draftline_export.routes.base import ModelJob
+from draftline_export.weights.store import Weights
+
+
+def write_network(
+    job: ModelJob,
+    network: Network,
+    tensors: TensorReader,
+    context: int,
+    folder: Path,
+    progress: Progress,
+    importance: Callable[[Matrix], Floats] | None = None,
+) -> ModelInfo:
+    """The caller writes the reference file that the result names."""
+    values = sum(matrix.outputs * matrix.inputs for matrix in network.matrices)
+    task = progress.add_task(f"{job.role}: weights in {job.precision}", total=values)
+    advance = partial(progress.advance, task)
+    weights = Weights(folder / f"{job.role}.weights", tensors, job.precision, advance, importance)
+    attention = network.blocks[0].attention if network.blocks else None
+    graphs = {}
+    for name, graph in DEVICES[job.device].build_graphs(network, weights, context).items():
+        if not attention:
+            graph.drop_unused_inputs()
+        graphs[name] = graph.save(folder / f"{job.role}.{name}.onnx")
+    return ModelInfo(
+        source=job.source.name,
+        revision=job.source.revision,
+        architecture=network.name,
+        precision=job.precision,
+        vocab_size=network.head.outputs,
+        max_context=context,
+        layers=len(network.blocks),
+        kv_heads=attention.kv_heads if attention else 0,
+        head_dim=attention.head_dim if attention else 0,
+        weights=weights.path.name,
+        graphs=graphs,
+        reference=job.reference("Draftline's numpy forward pass"),
+    )

@@ -1,0 +1,1 @@
+"""Quantizes a model's matrices, and writes its weights file."""

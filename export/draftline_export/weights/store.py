@@ -1,0 +1,120 @@
+"""A model's weights file. Each tensor is written when a graph first asks, and shared after that."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike, NDArray
+
+from draftline.arrays import Floats
+from draftline.system.machine import usable_cores
+from draftline_export.checkpoints.checkpoint import TensorReader
+from draftline_export.checkpoints.tensors import Matrix, Tensor
+from draftline_export.models.layers import Norm
+from draftline_export.models.rope import Rope
+from draftline_export.weights.quantize import Scheme, choose_scheme, quantize
+
+_ALIGNMENT = 4096
+_BITS = {"int8": 8, "int4": 4}
+
+
+@dataclass(frozen=True)
+class Quantized:
+    scheme: Scheme
+    levels: ir.ExternalTensor
+    scales: ir.ExternalTensor
+
+
+class Weights:
+    def __init__(
+        self,
+        path: Path,
+        checkpoint: TensorReader,
+        precision: str,
+        advance: Callable[[int], None],
+        importance: Callable[[Matrix], Floats] | None = None,
+    ) -> None:
+        """`advance` hears how many more of the matrices' values are written. `importance` weighs
+        a matrix's inputs, and is asked only for int4."""
+        self.path = path
+        self.precision = precision
+        self.is_quantized = precision in _BITS
+        self._checkpoint = checkpoint
+        self._advance = advance
+        self._importance = importance
+        self._written: dict[str, ir.ExternalTensor] = {}
+        self._ropes: list[Rope] = []
+
+    def vector(self, *parts: Tensor) -> ir.ExternalTensor:
+        name = "+".join(part.name for part in parts)
+        return self.store(name, lambda: [self._checkpoint.read(*parts)])
+
+    def gain(self, norm: Norm) -> ir.ExternalTensor:
+        return self.store(
+            norm.weight.name, lambda: [self._checkpoint.read(norm.weight) + norm.offset]
+        )
+
+    def dense(self, matrix: Matrix) -> ir.ExternalTensor:
+        """[outputs, inputs]"""
+        return self.store(matrix.name, lambda: self.pieces(matrix))
+
+    def quantized(self, matrix: Matrix) -> Quantized:
+        bits = 8 if matrix.sensitive else _BITS[self.precision]
+        scheme = choose_scheme(bits, matrix.inputs, calibrated=self._importance is not None)
+        scales: list[NDArray[Any]] = []
+
+        def level_pieces() -> Iterable[NDArray[Any]]:
+            importance = self._importance(matrix) if self._importance and scheme.bits == 4 else None
+            convert = partial(quantize, scheme=scheme, importance=importance)
+            with ThreadPoolExecutor(threads := usable_cores()) as pool:
+                for piece in self.pieces(matrix):
+                    shares = np.array_split(piece, min(threads, len(piece)))
+                    for levels, scale in pool.map(convert, shares):
+                        scales.append(scale)
+                        yield levels
+
+        levels = self.store(f"{matrix.name}.levels", level_pieces)
+        return Quantized(scheme, levels, self.store(f"{matrix.name}.scales", lambda: scales))
+
+    def rope(
+        self, rope: Rope, max_context: int, dtype: DTypeLike = np.float32
+    ) -> list[ir.ExternalTensor]:
+        """Cosines and sines, with one spare position for a padded pass."""
+        if rope not in self._ropes:
+            self._ropes.append(rope)
+        name, positions = f"rope.{self._ropes.index(rope)}", max_context + 1
+        return [
+            self.store(f"{name}.cos", lambda: [rope.tables(positions)[0].astype(dtype)]),
+            self.store(f"{name}.sin", lambda: [rope.tables(positions)[1].astype(dtype)]),
+        ]
+
+    def store(self, name: str, pieces: Callable[[], Iterable[NDArray[Any]]]) -> ir.ExternalTensor:
+        """The tensor called `name`, made of `pieces` along its first axis if it is new."""
+        if name not in self._written:
+            with self.path.open("ab") as file:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                offset, rows = file.tell(), 0
+                for piece in pieces():
+                    file.write(piece.tobytes())
+                    rows += len(piece)
+                self._written[name] = ir.ExternalTensor(
+                    self.path.name,
+                    offset,
+                    file.tell() - offset,
+                    ir.DataType.from_numpy(piece.dtype),
+                    shape=ir.Shape((rows, *piece.shape[1:])),
+                    name=name,
+                    base_dir=self.path.parent,
+                )
+        return self._written[name]
+
+    def pieces(self, matrix: Matrix) -> Iterable[NDArray[Any]]:
+        """Runs of the matrix's rows, in float32."""
+        for piece in self._checkpoint.matrix_pieces(matrix):
+            yield piece
+            self._advance(piece.size)

@@ -1,0 +1,1 @@
+"""What `draftline.load` gives a program."""

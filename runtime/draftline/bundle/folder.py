@@ -1,0 +1,55 @@
+"""Opens a bundle's folder, and checks that it is whole."""
+
+import hashlib
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from draftline.bundle.manifest import MANIFEST_NAME, FileInfo, Manifest, parse_manifest
+from draftline.errors import BundleError
+
+_REMEDY = "copy or export the bundle again"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    def verify_hashes(self) -> None:
+        """Reads every byte, so `check` does it and `load` doesn't."""
+        for name, expected in self.manifest.files.items():
+            if describe_file(self.folder / name) != expected:
+                raise BundleError(f"{self.folder / name} has changed since export; {_REMEDY}")
+
+
+def open_bundle(location: str | PathLike[str]) -> Bundle:
+    folder = Path(location).expanduser().absolute()
+    path = folder / MANIFEST_NAME
+    if not path.is_file():
+        cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
+        raise BundleError(f"{location} is not a bundle: {cause}; make one with 'draftline export'")
+    try:
+        manifest = parse_manifest(path.read_bytes())
+    except (BundleError, OSError) as error:
+        raise BundleError(f"can't read {path}: {error}") from error
+    for name in sorted(manifest.named_files() | manifest.files.keys()):
+        if Path(name).name != name or name not in manifest.files:
+            raise BundleError(f"{path} names '{name}', which is not one of the bundle's files")
+        _check_size(folder / name, manifest.files[name].bytes)
+    return Bundle(folder, manifest)
+
+
+def describe_file(path: Path) -> FileInfo:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return FileInfo(path.stat().st_size, digest.hexdigest())
+
+
+def _check_size(path: Path, expected: int) -> None:
+    if not path.is_file():
+        raise BundleError(f"{path} is missing; {_REMEDY}")
+    if (size := path.stat().st_size) != expected:
+        raise BundleError(f"{path} has {size} bytes, and should have {expected}; {_REMEDY}")

@@ -1,0 +1,163 @@
+"""The schema of a bundle's manifest.json, which engines/README.md documents."""
+
+import json
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from draftline.bundle.head_format import KINDS
+from draftline.errors import BundleError
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+_SIZES = ("vocab_size", "max_context")
+_HEAD_SIZES = ("depth", "max_rows")
+_CACHE_SIZES = ("layers", "kv_heads", "head_dim")
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    file: str
+    inputs: dict[str, str]
+    """Each name's type and shape, such as "int32[rows]"."""
+    outputs: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ReferenceInfo:
+    file: str
+    origin: str
+
+
+@dataclass(frozen=True)
+class HeadInfo:
+    kind: str
+    depth: int
+    """The most tokens that it drafts in a row."""
+    max_rows: int
+    block: int = 0
+    mask_token: int = 0
+    vocabulary: str | None = None
+    """The file that gives each logit's token."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    source: str
+    revision: str | None
+    architecture: str
+    precision: str
+    vocab_size: int
+    max_context: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+    weights: str
+    graphs: dict[str, GraphInfo]
+    reference: ReferenceInfo
+    taps: list[int] = field(default_factory=list)
+    """The depths of the target's residual stream that a target returns, or that a head reads."""
+    states_in: int = 0
+    states_out: int = 0
+    head: HeadInfo | None = None
+
+    def max_rows(self, max_draft: int) -> int:
+        return self.head.max_rows if self.head else max_draft + 1
+
+    def files(self) -> set[str]:
+        names = {self.weights, self.reference.file, self.head.vocabulary if self.head else None}
+        return {name for name in names if name} | {graph.file for graph in self.graphs.values()}
+
+
+@dataclass(frozen=True)
+class TextInfo:
+    tokenizer: str
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    end_tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    draftline_version: str
+    device: str
+    max_draft: int
+    text: TextInfo
+    models: dict[str, ModelInfo]
+    """By role: "target", and optionally "draft" and heads."""
+    files: dict[str, FileInfo]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+    def named_files(self) -> set[str]:
+        names = {self.text.tokenizer, self.text.chat_template}
+        for model in self.models.values():
+            names |= model.files()
+        return {name for name in names if name is not None}
+
+
+def parse_manifest(content: bytes) -> Manifest:
+    try:
+        data = json.loads(content)
+    except ValueError as error:
+        raise BundleError(f"it is not valid JSON ({error})") from error
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise BundleError(
+            f"it has format version {version}, and this Draftline reads up to "
+            f"version {FORMAT_VERSION}; upgrade Draftline"
+        )
+    manifest: Manifest = _convert(data, Manifest, "")
+    if "target" not in manifest.models:
+        raise BundleError("models.target is missing")
+    counts = {"max_draft": manifest.max_draft}
+    for role, model in manifest.models.items():
+        if not model.graphs:
+            raise BundleError(f"models.{role} has no graph")
+        sizes = _SIZES if model.head and not model.layers else _SIZES + _CACHE_SIZES
+        counts |= {f"models.{role}.{name}": getattr(model, name) for name in sizes}
+        if model.head:
+            _check_head(role, model.head, model.taps, manifest.models["target"])
+            counts |= {f"models.{role}.head.{n}": getattr(model.head, n) for n in _HEAD_SIZES}
+    for name, count in counts.items():
+        if count < 1:
+            raise BundleError(f"{name} must be positive, not {count}")
+    return manifest
+
+
+def _check_head(role: str, head: HeadInfo, taps: list[int], target: ModelInfo) -> None:
+    if head.kind not in KINDS:
+        raise BundleError(f"models.{role} is a head of the kind '{head.kind}'; upgrade Draftline")
+    if not set(taps) <= set(target.taps):
+        raise BundleError(f"models.{role} reads states that models.target doesn't return")
+
+
+def _convert(value: Any, kind: Any, where: str) -> Any:
+    """Builds `kind` from parsed JSON, and names the first entry that doesn't fit."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if value is None else _convert(value, arguments[0], where)
+    expected = dict if is_dataclass(kind) else origin or kind
+    if type(value) is not expected:
+        raise BundleError(f"{where or 'the top level'} must be of type {expected.__name__}")
+    if origin is list:
+        return [_convert(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value)]
+    prefix = f"{where}." if where else ""
+    if origin is dict:
+        return {key: _convert(item, arguments[1], prefix + key) for key, item in value.items()}
+    if isinstance(kind, type) and is_dataclass(kind):
+        for entry in fields(kind):
+            required = entry.default is MISSING and entry.default_factory is MISSING
+            if required and entry.name not in value:
+                raise BundleError(f"{prefix}{entry.name} is missing")
+        hints = get_type_hints(kind)
+        return kind(**{k: _convert(value[k], hints[k], prefix + k) for k in hints if k in value})
+    return value

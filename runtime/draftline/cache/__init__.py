@@ -1,0 +1,1 @@
+"""Shares each model's pages among the sequences that use it."""

@@ -1,1 +1,0 @@
-"""Draft, verify, accept. Nothing here knows a particular drafter or device."""

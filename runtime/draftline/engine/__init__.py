@@ -1,0 +1,1 @@
+"""Runs many requests, a step at a time."""

@@ -1,0 +1,166 @@
+"""Applies a request's sampling options to a row of logits, for the target and drafters alike.
+
+Every method takes the whole sequence before the row, prompt included, and keeps no record of it.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from draftline.arrays import Floats, Ids, softmax, top_ids
+from draftline.backends.base import Logits
+from draftline.errors import OptionError
+from draftline.inputs.options import Options
+from draftline.sampling.grammar import Grammar, Mask
+from draftline.sampling.noise import LARGEST_NOISE, gumbel_noise
+
+_FIRST_NUCLEUS = 64
+# Dividing logits by less could overflow, and this is greedy in all but exact ties.
+_LOWEST_TEMPERATURE = 1e-20
+
+
+class Sampler:
+    def __init__(
+        self,
+        options: Options,
+        seed: int,
+        prompt_length: int,
+        vocab_size: int,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self._options = options
+        self._seed = seed
+        self._prompt_length = prompt_length
+        self._vocab_size = vocab_size
+        self._grammar = grammar
+        # A draft can lead a parser past its limits, and that must not end the answer.
+        self._draft_grammar = grammar.copy() if grammar else None
+        self.temperature = options.temperature if options.temperature > _LOWEST_TEMPERATURE else 0
+        self.uses_rejection = options.acceptance == "rejection" and self.temperature > 0
+        self._adjusts = bool(
+            options.logit_bias
+            or options.repetition_penalty != 1
+            or options.presence_penalty
+            or options.frequency_penalty
+        )
+
+    def pick(self, logits: Logits, sequence: Sequence[int]) -> int:
+        """The greedy token, or argmax(log p + Gumbel noise), which is a sample from p."""
+        mask = self._mask(self._grammar, sequence)
+        if not self.temperature:
+            return int(self._top(logits, sequence, 1, mask)[0][0])
+        row = self._scores(logits, sequence, mask)
+        if self._options.top_k or self._options.top_p < 1 or self._options.min_p:
+            ids, scores = self._allowed(row)
+        else:
+            ids, scores = self._within_reach_of_noise(row, sequence)
+        return int(ids[np.argmax(scores + self._noise(sequence, ids))])
+
+    def contenders(self, logits: Logits, sequence: Sequence[int], count: int) -> tuple[Ids, Floats]:
+        """A drafter's best tokens, and their logits plus the noise that the target will add."""
+        mask = None
+        with suppress(OptionError):
+            mask = self._mask(self._draft_grammar, sequence)
+        ids, scores = self._top(logits, sequence, min(count, self._options.top_k or count), mask)
+        if self.temperature:
+            scores = scores + self.temperature * self._noise(sequence, ids)
+        known = (ids < self._vocab_size) & (scores > -np.inf)
+        return ids[known], scores[known]
+
+    def distribution(self, logits: Logits, sequence: Sequence[int]) -> Floats:
+        """The probability of each of the target's tokens, at a temperature above zero."""
+        mask = self._mask(self._grammar, sequence)
+        ids, scores = self._allowed(self._scores(logits, sequence, mask))
+        probabilities = np.zeros(self._vocab_size)
+        probabilities[ids] = softmax(scores)
+        return probabilities
+
+    def draw(self, weights: Floats) -> int:
+        cumulative = np.cumsum(weights)
+        # The point is above zero and at most the total, so it never lands on a zero weight.
+        return int(np.searchsorted(cumulative, (1 - self.random.random()) * cumulative[-1]))
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed % 2**64)
+
+    def _noise(self, sequence: Sequence[int], ids: Ids) -> Floats:
+        return gumbel_noise(self._seed, len(sequence) - self._prompt_length, ids)
+
+    def _mask(self, grammar: Grammar | None, sequence: Sequence[int]) -> Mask | None:
+        return grammar.allowed(sequence[self._prompt_length :]) if grammar else None
+
+    def _within_reach_of_noise(self, scores: Floats, sequence: Sequence[int]) -> tuple[Ids, Floats]:
+        """Leaves out tokens that no noise could lift above the best one."""
+        best = top_ids(scores, 1)
+        gap = self.temperature * (LARGEST_NOISE - float(self._noise(sequence, best)[0]))
+        ids = np.flatnonzero(scores >= float(scores[best[0]]) - gap)
+        return ids, self._tempered(scores[ids])
+
+    def _allowed(self, row: Floats) -> tuple[Ids, Floats]:
+        """What top-k, top-p and min-p leave, in transformers' order, and its tempered scores."""
+        options = self._options
+        ids = top_ids(row, options.top_k) if options.top_k else np.arange(len(row))
+        scores = self._tempered(row[ids])
+        if options.top_p < 1:
+            nucleus = _nucleus(softmax(scores), options.top_p)
+            ids, scores = ids[nucleus], scores[nucleus]
+        if options.min_p:
+            likely = scores >= np.log(options.min_p)
+            ids, scores = ids[likely], scores[likely]
+        return ids, scores
+
+    def _tempered(self, scores: Floats) -> Floats:
+        """Shifted so that the best is zero."""
+        tempered: Floats = (scores.astype(np.float64) - scores.max()) / self.temperature
+        return tempered
+
+    def _top(
+        self, logits: Logits, sequence: Sequence[int], count: int, mask: Mask | None
+    ) -> tuple[Ids, Floats]:
+        if not self._adjusts and mask is None:
+            return logits.top(count)
+        scores = self._scores(logits, sequence, mask)
+        ids = top_ids(scores, count)
+        return ids, scores[ids]
+
+    def _scores(self, logits: Logits, sequence: Sequence[int], mask: Mask | None) -> Floats:
+        scores = self._adjusted(logits, sequence)
+        # A draft's shorter row may hold none of the tokens that the grammar allows.
+        if mask is None or not mask[: len(scores)].any():
+            return scores
+        return np.where(mask[: len(scores)], scores, np.float32(-np.inf))
+
+    def _adjusted(self, logits: Logits, sequence: Sequence[int]) -> Floats:
+        """The logits after bias and penalties."""
+        row = logits.full()[: self._vocab_size]
+        if not self._adjusts:
+            return row
+        options = self._options
+        scores = np.zeros(self._vocab_size, np.float32)  # a draft's row can be shorter
+        scores[: len(row)] = row
+        if options.logit_bias:
+            scores[list(options.logit_bias)] += list(options.logit_bias.values())
+        if (penalty := options.repetition_penalty) != 1:
+            seen = np.array(sequence, np.intp)
+            scores[seen] = np.where(
+                scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty
+            )
+        if options.presence_penalty or options.frequency_penalty:
+            written = np.array(sequence[self._prompt_length :], np.intp)
+            ids, counts = np.unique(written, return_counts=True)
+            scores[ids] -= options.presence_penalty + options.frequency_penalty * counts
+        return scores[: len(row)]
+
+
+def _nucleus(probabilities: Floats, mass: float) -> Ids:
+    """The fewest ids whose probabilities reach `mass`. It sorts no more than it has to."""
+    count = _FIRST_NUCLEUS
+    while True:
+        ids = top_ids(probabilities, count)
+        size = int(np.searchsorted(np.cumsum(probabilities[ids]), mass)) + 1
+        if size <= len(ids) or count >= len(probabilities):
+            return ids[:size]
+        count *= 16
