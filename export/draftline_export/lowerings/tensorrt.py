@@ -9,7 +9,7 @@ from draftline_export.lowerings.graph import Graph
 from draftline_export.lowerings.tree_masks import TreeMasks
 from draftline_export.models.layers import Attention, Network
 from draftline_export.models.rope import Rope
-from draftline_export.weights.gpu import symmetric_matrix
+from draftline_export.weights.gpu import tensorrt_matrix
 from draftline_export.weights.store import Weights
 
 _TO_THE_END = 2**31 - 1
@@ -31,8 +31,9 @@ class _TensorRtLowering(GpuLowering):
         self._angles: dict[Rope, list[ir.Value]] = {}
 
     def _multiply_quantized(self, x: ir.Value, matrix: Matrix) -> ir.Value:
-        stored = symmetric_matrix(self._weights, matrix)
-        layout = {"axis": 1, "block_size": stored.block} if stored.block else {"axis": 0}
+        stored = tensorrt_matrix(self._weights, matrix)
+        scheme = stored.scheme
+        layout = {"axis": 1, "block_size": scheme.block} if scheme.bits == 4 else {"axis": 0}
         dense = self._op("DequantizeLinear", stored.levels, stored.scales, **layout)
         return self._op("Gemm", x, dense, transB=1)
 

@@ -7,29 +7,6 @@ from pathlib import Path
 
 from draftline.errors import ExportError
 from draftline.system.machine import format_bytes
-from draftline_export.models.layers import Network
-from draftline_export.weights.quantize import choose_scheme
-
-_FLOAT_BYTES = {"fp32": 4, "fp16": 2}
-_SCALE_BYTES = 4
-
-
-def matrix_bytes(
-    outputs: int, inputs: int, precision: str, *, sensitive: bool = False, calibrated: bool = False
-) -> int:
-    if precision in _FLOAT_BYTES:
-        return outputs * inputs * _FLOAT_BYTES[precision]
-    scheme = choose_scheme(
-        4 if precision == "int4" and not sensitive else 8, inputs, calibrated=calibrated
-    )
-    return outputs * -(-inputs // scheme.block) * (scheme.block * scheme.bits // 8 + _SCALE_BYTES)
-
-
-def network_bytes(network: Network, precision: str, *, calibrated: bool = False) -> int:
-    return sum(
-        matrix_bytes(m.outputs, m.inputs, precision, sensitive=m.sensitive, calibrated=calibrated)
-        for m in network.matrices
-    )
 
 
 def check_disk(bundle: Path, bundle_bytes: int, downloads: Iterable[tuple[Path, int]]) -> None:

@@ -12,9 +12,9 @@ from draftline_export.lowerings.calibration import Importance
 from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.models.families import describe
 from draftline_export.models.layers import tensors_of
-from draftline_export.output.disk import matrix_bytes, network_bytes
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.networks import write_network
+from draftline_export.weights.sizes import matrix_bytes, network_bytes
 
 logger = logging.getLogger("draftline")
 

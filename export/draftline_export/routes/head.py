@@ -23,9 +23,9 @@ from draftline_export.models.heads.dspark import BlockHead
 from draftline_export.models.heads.files import HeadCheckpoint, find_weights
 from draftline_export.models.heads.tensors import HeadTensors
 from draftline_export.models.layers import Architecture, tensors_of
-from draftline_export.output.disk import network_bytes
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.networks import write_network
+from draftline_export.weights.sizes import network_bytes
 
 
 @dataclass(frozen=True)

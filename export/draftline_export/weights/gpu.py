@@ -4,32 +4,15 @@ TensorRT wants no zero point and positive scales: one a row in int8, and one a b
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from draftline.arrays import Floats
-from draftline.errors import ExportError
 from draftline_export.checkpoints.tensors import Matrix
-from draftline_export.weights.store import Weights
-
-INT4_BLOCK = 64
-"""The smallest that TensorRT supports."""
-
-# Below 1, a block's largest weight is clipped, for a finer step on the rest.
-_INT4_STEP_SHARES = (1.0, 0.93, 0.86, 0.8)
-_HALF = np.finfo(np.float16)
-
-
-@dataclass(frozen=True)
-class Symmetric:
-    levels: ir.ExternalTensor
-    scales: ir.ExternalTensor
-    block: int | None
-    """None where a whole row shares a scale."""
+from draftline_export.weights.store import Quantized, Weights, check_fits_half
 
 
 def half_matrix(weights: Weights, matrix: Matrix) -> ir.ExternalTensor:
@@ -48,67 +31,25 @@ def half_scales(weights: Weights, matrix: Matrix) -> ir.ExternalTensor:
     return weights.store(f"{scales.name}.half", convert)
 
 
-def symmetric_matrix(weights: Weights, matrix: Matrix) -> Symmetric:
-    """In int8 where the matrix is sensitive, or where int4's block doesn't divide its rows."""
-    int4 = weights.precision == "int4" and not matrix.sensitive and not matrix.inputs % INT4_BLOCK
-    scale_pieces: list[Floats] = []
+def tensorrt_matrix(weights: Weights, matrix: Matrix) -> Quantized:
+    """With the types and shapes that DequantizeLinear reads."""
+    stored = weights.quantized(matrix, for_tensorrt=True)
+    shape = (matrix.outputs, matrix.inputs)
+    if stored.scheme.bits == 4:
+        return replace(stored, levels=_viewed(stored.levels, ir.DataType.INT4, shape))
+    scales = _viewed(stored.scales, ir.DataType.FLOAT16, shape[:1])
+    return replace(stored, levels=_viewed(stored.levels, ir.DataType.INT8, shape), scales=scales)
 
-    def level_pieces() -> Iterator[NDArray[Any]]:
-        for piece in weights.pieces(matrix):
-            _half(np.abs(piece).max(keepdims=True), matrix)  # it is dequantized to float16
-            levels, scales = _to_int4(piece) if int4 else _to_int8(piece)
-            scale_pieces.append(scales)
-            yield levels
 
-    levels = weights.store(f"{matrix.name}.levels", level_pieces)
-    scales = weights.store(f"{matrix.name}.scales", lambda: scale_pieces)
-    if not int4:
-        return Symmetric(levels, scales, None)
-    nibbles = ir.ExternalTensor(
-        levels.location,
-        levels.offset,
-        levels.length,
-        ir.DataType.INT4,
-        shape=ir.Shape((matrix.outputs, matrix.inputs)),
-        name=str(levels.name),
-        base_dir=levels.base_dir,
+def _viewed(
+    tensor: ir.ExternalTensor, dtype: ir.DataType, shape: tuple[int, ...]
+) -> ir.ExternalTensor:
+    place = (tensor.location, tensor.offset, tensor.length)
+    return ir.ExternalTensor(
+        *place, dtype, shape=ir.Shape(shape), name=str(tensor.name), base_dir=tensor.base_dir
     )
-    return Symmetric(nibbles, scales, INT4_BLOCK)
-
-
-def _to_int8(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
-    scales = _usable(np.abs(rows).max(axis=1) / 127)
-    return _round(rows, scales, 8).astype(np.int8), scales
-
-
-def _to_int4(rows: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    """Two levels a byte, the first in the low half. Each block takes its closest step."""
-    blocks = rows.reshape(-1, INT4_BLOCK)
-    covering = np.maximum(blocks.max(axis=1) / 7, blocks.min(axis=1) / -8)
-    candidates = np.stack([_usable(covering * share) for share in _INT4_STEP_SHARES])
-    misses = (_round(blocks, step, 4) * step[:, None] - blocks for step in candidates)
-    errors = [np.einsum("ij,ij->i", miss, miss) for miss in misses]
-    scales = np.choose(np.argmin(errors, axis=0), candidates)
-    levels = _round(blocks, scales, 4).astype(np.int8).view(np.uint8).reshape(len(rows), -1)
-    packed = (levels[:, 0::2] & 15 | levels[:, 1::2] << 4).astype(np.uint8)
-    return packed, scales.reshape(len(rows), -1)
-
-
-def _round(rows: Floats, scales: Floats, bits: int) -> Floats:
-    limit = 1 << (bits - 1)
-    levels: Floats = np.rint(rows / scales[:, None].astype(np.float32))
-    return np.clip(levels, -limit, limit - 1, out=levels)
-
-
-def _usable(scales: Floats) -> Floats:
-    """Positive even for a row of zeros, and never denormal."""
-    usable: Floats = np.maximum(scales, _HALF.smallest_normal).astype(np.float16)
-    return usable
 
 
 def _half(values: Floats, matrix: Matrix) -> NDArray[np.float16]:
-    if np.abs(values).max() > _HALF.max:
-        raise ExportError(
-            f"'{matrix.name}' holds a weight that overflows float16; export for the cpu device"
-        )
+    check_fits_half(values, matrix)
     return values.astype(np.float16)

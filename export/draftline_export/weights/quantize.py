@@ -10,20 +10,35 @@ from draftline.arrays import Floats
 # What a block's largest weight may map to. Past 8 it is clipped, for a finer step on the rest.
 _INT4_PEAK_LEVELS = (7.0, 7.4, 7.7, 8.0, 8.3, 8.7)
 _CACHE_SIZED_VALUES = 1 << 16
+_TENSORRT_BLOCK = 64
 
 
 @dataclass(frozen=True)
 class Scheme:
     bits: int
     block: int
+    for_tensorrt: bool = False
+    """TensorRT takes signed levels, and positive scales in float16."""
 
     @property
     def zero_point(self) -> int:
         return 1 << (self.bits - 1)
 
 
-def choose_scheme(bits: int, inputs: int, *, calibrated: bool = False) -> Scheme:
+def choose_scheme(
+    precision: str,
+    inputs: int,
+    *,
+    sensitive: bool = False,
+    calibrated: bool = False,
+    for_tensorrt: bool = False,
+) -> Scheme:
     """Larger blocks are faster. Int4 can afford 64 only when it knows which inputs matter."""
+    bits = 4 if precision == "int4" and not sensitive else 8
+    if for_tensorrt:  # it has blocks only in int4, and none smaller than this
+        if bits == 4 and inputs % _TENSORRT_BLOCK == 0:
+            return Scheme(4, _TENSORRT_BLOCK, for_tensorrt)
+        return Scheme(8, inputs, for_tensorrt)
     blocks = (128, 64) if bits == 8 else (64,) if calibrated else ()
     return Scheme(bits, next((block for block in blocks if inputs % block == 0), 32))
 
@@ -31,7 +46,8 @@ def choose_scheme(bits: int, inputs: int, *, calibrated: bool = False) -> Scheme
 def quantize(
     rows: Floats, scheme: Scheme, importance: Floats | None = None
 ) -> tuple[NDArray[np.uint8], Floats]:
-    """Levels [rows, blocks, bytes], and scales [rows, blocks] that bfloat16 holds exactly.
+    """Levels [rows, blocks, bytes], and scales [rows, blocks] that bfloat16, or for TensorRT
+    float16, holds exactly.
 
     `importance` weighs the error at each input, for int4.
     """
@@ -47,26 +63,27 @@ def quantize(
         # Transposed, each reduction over a block runs along whole vectors.
         columns = np.ascontiguousarray(blocks[start : start + step].T)
         if scheme.bits == 8:
-            scale = _int8_scales(columns)
+            # Rounded away from zero, so that no weight is clipped.
+            scale = _storable(np.abs(columns).max(axis=0) / 127, scheme, carry=0xFFFF)
         else:
-            scale = _int4_scales(columns, emphasis[:, : columns.shape[1]])
+            scale = _int4_scales(columns, emphasis[:, : columns.shape[1]], scheme)
         scales[start : start + step] = scale
         levels[start : start + step] = (_round(columns, scale, scheme.bits) + scheme.zero_point).T
+    if scheme.for_tensorrt:
+        levels ^= scheme.zero_point  # to two's complement
     if scheme.bits == 4:
         levels = (levels[:, 0::2] | levels[:, 1::2] << 4).astype(np.uint8)
     return levels.reshape(len(rows), -1, levels.shape[1]), scales.reshape(len(rows), -1)
 
 
-def _int8_scales(columns: Floats) -> Floats:
-    # Rounded away from zero, so that no weight is clipped.
-    return _to_bfloat16(np.abs(columns).max(axis=0) / 127, carry=0xFFFF)
-
-
-def _int4_scales(columns: Floats, importance: Floats) -> Floats:
+def _int4_scales(columns: Floats, importance: Floats, scheme: Scheme) -> Floats:
     """Tries several roundings, fits the least-squares scale to each, and keeps the closest."""
     high, low = columns.max(axis=0), columns.min(axis=0)
-    # The levels run from -8 to 7, so the scale's sign gives the longer side to the peak.
-    peak = np.where(high > -low, high, low)
+    # The levels run from -8 to 7. A scale that may be negative gives the longer side to the peak.
+    if scheme.for_tensorrt:
+        peak = np.minimum(low, high * np.float32(-8 / 7))
+    else:
+        peak = np.where(high > -low, high, low)
     best, best_fit = np.zeros_like(peak), np.zeros_like(peak)
     # Large weights count for more: plain least squares clips them, and ends further from the model.
     squares = np.square(columns)
@@ -78,7 +95,7 @@ def _int4_scales(columns: Floats, importance: Floats) -> Floats:
         scale = product / np.maximum(np.einsum("ij,ij->j", weighted, levels), 1e-30)
         fit = scale * product
         best, best_fit = np.where(fit > best_fit, scale, best), np.maximum(fit, best_fit)
-    return _to_bfloat16(best, carry=0x8000)
+    return _storable(best, scheme, carry=0x8000)
 
 
 def _round(columns: Floats, scales: Floats, bits: int) -> Floats:
@@ -88,5 +105,9 @@ def _round(columns: Floats, scales: Floats, bits: int) -> Floats:
     return np.clip(levels, -(1 << (bits - 1)), (1 << (bits - 1)) - 1, out=levels)
 
 
-def _to_bfloat16(values: Floats, carry: int) -> Floats:
-    return ((values.view(np.uint32) + np.uint32(carry)) & np.uint32(0xFFFF0000)).view(np.float32)
+def _storable(scales: Floats, scheme: Scheme, carry: int) -> Floats:
+    """`carry` is added to the bits that bfloat16 drops, and so decides which way it rounds."""
+    if scheme.for_tensorrt:  # positive even for a row of zeros, and never denormal
+        halves: Floats = np.maximum(scales, np.finfo(np.float16).smallest_normal).astype(np.float16)
+        return halves.astype(np.float32)
+    return ((scales.view(np.uint32) + np.uint32(carry)) & np.uint32(0xFFFF0000)).view(np.float32)

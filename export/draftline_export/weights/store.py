@@ -12,6 +12,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 from draftline.arrays import Floats
+from draftline.errors import ExportError
 from draftline.system.machine import usable_cores
 from draftline_export.checkpoints.checkpoint import TensorReader
 from draftline_export.checkpoints.tensors import Matrix, Tensor
@@ -20,7 +21,6 @@ from draftline_export.models.rope import Rope
 from draftline_export.weights.quantize import Scheme, choose_scheme, quantize
 
 _ALIGNMENT = 4096
-_BITS = {"int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Weights:
         a matrix's inputs, and is asked only for int4."""
         self.path = path
         self.precision = precision
-        self.is_quantized = precision in _BITS
+        self.is_quantized = precision in ("int8", "int4")
         self._checkpoint = checkpoint
         self._advance = advance
         self._importance = importance
@@ -63,9 +63,14 @@ class Weights:
         """[outputs, inputs]"""
         return self.store(matrix.name, lambda: self.pieces(matrix))
 
-    def quantized(self, matrix: Matrix) -> Quantized:
-        bits = 8 if matrix.sensitive else _BITS[self.precision]
-        scheme = choose_scheme(bits, matrix.inputs, calibrated=self._importance is not None)
+    def quantized(self, matrix: Matrix, *, for_tensorrt: bool = False) -> Quantized:
+        scheme = choose_scheme(
+            self.precision,
+            matrix.inputs,
+            sensitive=matrix.sensitive,
+            calibrated=self._importance is not None,
+            for_tensorrt=for_tensorrt,
+        )
         scales: list[NDArray[Any]] = []
 
         def level_pieces() -> Iterable[NDArray[Any]]:
@@ -73,9 +78,11 @@ class Weights:
             convert = partial(quantize, scheme=scheme, importance=importance)
             with ThreadPoolExecutor(threads := usable_cores()) as pool:
                 for piece in self.pieces(matrix):
+                    if for_tensorrt:  # it dequantizes to float16
+                        check_fits_half(piece, matrix)
                     shares = np.array_split(piece, min(threads, len(piece)))
                     for levels, scale in pool.map(convert, shares):
-                        scales.append(scale)
+                        scales.append(scale.astype(np.float16) if for_tensorrt else scale)
                         yield levels
 
         levels = self.store(f"{matrix.name}.levels", level_pieces)
@@ -118,3 +125,10 @@ class Weights:
         for piece in self._checkpoint.matrix_pieces(matrix):
             yield piece
             self._advance(piece.size)
+
+
+def check_fits_half(values: Floats, matrix: Matrix) -> None:
+    if np.abs(values).max() > np.finfo(np.float16).max:
+        raise ExportError(
+            f"'{matrix.name}' holds a weight that overflows float16; export for the cpu device"
+        )

@@ -47,7 +47,7 @@ class DecoderGraph:
             self._model.opset_imports["com.microsoft"] = 1
             for node in products:
                 sensitive = node is products[-1]  # the head, even where more operators follow it
-                self._quantize(node, weights, 8 if sensitive or weights.precision == "int8" else 4)
+                self._quantize(node, weights.precision, sensitive)
         RemoveUnusedNodesPass()(self._model)
         for name, value in self._graph.initializers.items():
             tensor = value.const_value
@@ -78,10 +78,10 @@ class DecoderGraph:
         logits.name, logits.dtype = "logits", ir.DataType.FLOAT
         logits.shape = ir.Shape([1, "wanted", vocabulary])
 
-    def _quantize(self, node: ir.Node, weights: Weights, bits: int) -> None:
+    def _quantize(self, node: ir.Node, precision: str, sensitive: bool) -> None:
         matrix = _constant_matrix(node)
         assert matrix is not None
-        scheme = choose_scheme(bits, matrix.shape[1])
+        scheme = choose_scheme(precision, matrix.shape[1], sensitive=sensitive)
         operands = [node.inputs[0]]
         for suffix, array in zip(("levels", "scales"), quantize(matrix, scheme), strict=True):
             name = f"{node.outputs[0].name}.{suffix}"

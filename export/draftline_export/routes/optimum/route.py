@@ -21,7 +21,6 @@ from draftline.errors import ExportError
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.config import Config
 from draftline_export.models.source_model import load_model, model_logits
-from draftline_export.output.disk import matrix_bytes
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.optimum.rewrite import DecoderGraph
 from draftline_export.routes.optimum.settings import (
@@ -31,6 +30,7 @@ from draftline_export.routes.optimum.settings import (
     read_settings,
 )
 from draftline_export.routes.optimum.trace_check import CHECKED_ROWS, check_trace
+from draftline_export.weights.sizes import matrix_bytes
 from draftline_export.weights.store import Weights
 
 logger = logging.getLogger("draftline")
