@@ -15,8 +15,9 @@ import numpy as np
 
 from draftline.api.loading import Loaded, choose_settings, load_parts
 from draftline.arrays import Floats
+from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.folder import open_bundle
-from draftline.bundle.reference import log_softmax, mean_kl, sequence_logits
+from draftline.bundle.reference import log_softmax, mean_kl
 from draftline.cli.bench import BUILT_IN_PROMPTS
 from draftline.inputs.prompt_files import read_prompts
 from draftline_export.export import export_bundle

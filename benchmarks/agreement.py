@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from draftline.api.loading import choose_settings, load_parts
+from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.folder import open_bundle
-from draftline.bundle.reference import sequence_logits
 from draftline.inputs.prompt_files import read_prompts
 
 UNSEEN_PROMPTS = Path(__file__).with_name("unseen_prompts.jsonl")

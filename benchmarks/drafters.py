@@ -7,7 +7,6 @@ Every round verifies 7 greedy drafts, as a chain or as a tree, so no timing affe
 
 import argparse
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,8 +14,11 @@ from unittest.mock import patch
 
 from draftline.api.loading import Loaded, choose_settings, load_parts
 from draftline.bundle.folder import open_bundle
+from draftline.cache.pool import Cache
 from draftline.engine.results import Result
 from draftline.inputs.prompt_files import read_prompts
+from draftline.planning.drafter import Session
+from draftline.planning.passes import Steps
 from draftline.planning.tree import Node, Tree
 from draftline_export.training.corpus import Corpus
 
@@ -24,10 +26,11 @@ DRAFTS = 7
 UNSEEN_PROMPTS = Path(__file__).with_name("unseen_prompts.jsonl")
 
 
-class BigramDrafter:
+class BigramDrafter(Session):
     """Witten-Bell smoothing gives a rare token's spare places to the commonest tokens."""
 
     name = "bigram"
+    pool = None
 
     def __init__(self, corpus: Corpus) -> None:
         self._following: dict[int, Counter[int]] = defaultdict(Counter)
@@ -40,26 +43,26 @@ class BigramDrafter:
                 self._following[before][token] += 1
         self._common = {token: n / overall.total() for token, n in overall.most_common(DRAFTS)}
 
-    def prefill(self, tokens: list[int]) -> Iterator[None]:
-        yield
+    def open(self, tokens: list[int], target: Cache) -> Session:
+        return self
 
     def frontier(self, tree: Tree) -> list[Node]:
         return tree.open_nodes(self.name)
 
-    def extend(self, tree: Tree, frontier: list[Node]) -> None:
+    def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
         for node in frontier:
             counts = self._following[node.token]
             spare = len(counts) or 1
             weights = counts + Counter({token: spare * p for token, p in self._common.items()})
             total = counts.total() + spare
             tree.propose(node, self.name, {t: w / total for t, w in weights.most_common(DRAFTS)})
+        yield from ()
 
 
 def decode(loaded: Loaded, prompt: str, drafter: str, branches: bool) -> Result:
-    start, chat = loaded.decoder.start, [{"role": "user", "content": prompt}]
-    with patch.object(
-        loaded.decoder, "start", lambda *a, **k: replace(start(*a, **k), branches=branches)
-    ):
+    speculations, chat = loaded.engine.speculations, [{"role": "user", "content": prompt}]
+    choose = speculations.choose
+    with patch.object(speculations, "choose", lambda *a: replace(choose(*a), branches=branches)):
         return loaded.pipeline.generate(chat, drafter=drafter, draft_length=DRAFTS)
 
 
@@ -72,8 +75,8 @@ def main() -> None:
     arguments = parser.parse_args()
     bundle, corpus = open_bundle(arguments.bundle), Corpus(arguments.answers)
     loaded = load_parts(bundle, choose_settings(bundle))
-    loaded.decoder.drafters["bigram"] = BigramDrafter(corpus)
-    names = arguments.drafter or loaded.decoder.drafters
+    loaded.engine.drafters["bigram"] = BigramDrafter(corpus)
+    names = arguments.drafter or loaded.engine.drafters
     runs: dict[tuple[str, bool], list[Result]] = defaultdict(list)
     for entry in read_prompts(arguments.prompts):
         for name in names:

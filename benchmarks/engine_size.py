@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from draftline.backends.reference_run import distance_of
 from draftline.backends.tensorrt import builder
 from draftline.bundle.reference import Reference
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
@@ -58,7 +59,7 @@ def compile_engines(bundle: Path, graph: str, cache: Path, profiles: int) -> lis
 def measure_distances(bundle: Path, graph: str) -> dict[str, float]:
     with loaded_on_cpu(bundle, graph) as loaded:
         return {
-            role: Reference.read(bundle / f"{role}.reference.npz").distance_of(backend).kl
+            role: distance_of(backend, Reference.read(bundle / f"{role}.reference.npz")).kl
             for role, backend in loaded.backends.items()
         }
 

@@ -53,15 +53,15 @@ def measure(folder: Path, entries: int, threads: int | None) -> list[float]:
 
     def timed(run):
         def call(*arguments):
-            outer, began = len(passes), perf_counter()
+            began = perf_counter()
             result = run(*arguments)
-            passes[outer:] = [perf_counter() - began]  # a backend may call itself
+            passes.append(perf_counter() - began)
             return result
 
         return call
 
     for backend in loaded.backends.values():
-        backend.prefill, backend.verify = timed(backend.prefill), timed(backend.verify)
+        backend.forward = timed(backend.forward)
     options = {
         "max_tokens": NEW_TOKENS,
         "logit_bias": dict.fromkeys(loaded.tokenizer.end_tokens, -100),

@@ -14,11 +14,12 @@ from time import perf_counter
 
 import numpy as np
 
-from draftline.backends.base import Backend
+from draftline.backends.base import Backend, Segment
+from draftline.backends.reference_run import first_pages, sequence_logits
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
 from draftline.system.machine import processor_name, usable_cores
 
-WIDTHS = (1, 2, 4, 8, 12, 16)
+WIDTHS = (1, 2, 4, 8, 12, 16, 32)
 CONTEXTS = (128, 900)
 REPEATS = 15
 STREAMED_BYTES = 2 * 10**9
@@ -31,7 +32,7 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def run_chain(backend: Backend, context: int, width: int) -> None:
-    backend.verify(0, context, range(width), range(-1, width - 1), range(width))
+    backend.forward([Segment.chain(first_pages(backend), context, range(width), range(width))])
 
 
 def main() -> None:
@@ -40,8 +41,7 @@ def main() -> None:
     arguments = parser.parse_args()
     loaded = load_bundle(arguments)
     for backend in loaded.backends.values():
-        for start in range(0, max(CONTEXTS), backend.prefill_chunk):
-            backend.prefill(0, start, range(backend.prefill_chunk))
+        sequence_logits(backend, list(range(max(CONTEXTS) + 1)), first=max(CONTEXTS))
     threads = arguments.threads or usable_cores()
     shares = np.array_split(np.ones(STREAMED_BYTES // 8, np.int64), threads)
 

@@ -13,7 +13,7 @@ import pytest
 
 import draftline
 from draftline.backends.cpu.kernel_backend import KernelBackend
-from draftline.backends.cpu.stock_backend import StockBackend
+from draftline.backends.cpu.session import CpuSession
 from draftline.bundle.folder import describe_file
 from support.bundles import STORY
 
@@ -139,12 +139,8 @@ def test_bench_writes_a_table_json_and_a_plot(cli, bundle, tmp_path):
 
 
 def test_the_baseline_on_stock_operators_runs_single_rows(cli, tiny_bundle, tmp_path, monkeypatch):
-    widths, run = [], StockBackend._run
-    monkeypatch.setattr(
-        StockBackend,
-        "_run",
-        lambda self, slot, inputs: widths.append(len(inputs["tokens"])) or run(self, slot, inputs),
-    )
+    widths, run = [], CpuSession.run
+    monkeypatch.setattr(CpuSession, "run", lambda *a: widths.append(len(a[2]["tokens"])) or run(*a))
     flags = ("--limit", 1, "--max-tokens", 20, "--drafter", "lookup", "--json", "-o", tmp_path)
     report = json.loads(cli("bench", tiny_bundle("fp32"), *flags)[1])
     assert list(report["overall"]) == ["plain", "none", "lookup"]
@@ -177,11 +173,11 @@ def test_check_fails_damaged_weights_with_or_without_a_matching_checksum(cli, bu
 
 
 def test_check_fails_when_speculation_changes_the_ids(cli, bundle, monkeypatch):
-    def verify_in_the_wrong_order(self, slot, start, tokens, parents, wanted):
-        return verify(self, slot, start, tokens, parents, wanted)[::-1]
+    def verify_in_the_wrong_order(self, segments):
+        return [output._replace(logits=output.logits[::-1]) for output in forward(self, segments)]
 
-    verify = KernelBackend.verify
-    monkeypatch.setattr(KernelBackend, "verify", verify_in_the_wrong_order)
+    forward = KernelBackend.forward
+    monkeypatch.setattr(KernelBackend, "forward", verify_in_the_wrong_order)
     status, out, _ = cli("check", bundle, "--no-source")
     assert status == 1
     assert "FAILED  speculation against plain decoding, greedy" in out

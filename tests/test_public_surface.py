@@ -8,7 +8,8 @@ import draftline
 NAMES = """BundleError Chunk DeviceError DraftlineError ExportError Logprob NumericalError
     OptionError Options Pipeline PromptError Result Stats Stream load"""
 MEMBERS = {
-    draftline.Pipeline: "close drafters generate max_context stream",
+    draftline.Pipeline: """close drafters generate max_context stream
+        agenerate astream detokenize generate_many score tokenize""",
     draftline.Stream: "close result",
 }
 FIELDS = {
@@ -28,7 +29,9 @@ def test_the_public_names_are_these():
     for kind, names in FIELDS.items():
         assert {field.name for field in fields(kind)} == set(names.split())
     parameters = inspect.signature(draftline.load).parameters
-    assert list(parameters) == ["bundle", "threads", "max_context", "cache_slots", "engine_cache"]
+    assert (
+        " ".join(parameters) == "bundle threads max_context cache_slots engine_cache cache_memory"
+    )
 
 
 def test_every_error_has_the_one_base():

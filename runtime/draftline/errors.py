@@ -10,7 +10,11 @@ class DraftlineError(Exception):
 
 
 class OptionError(DraftlineError, ValueError):
-    """An option is unknown, of the wrong type or out of range."""
+    """An option is unknown, of the wrong type or out of range. `param` names it, where known."""
+
+    def __init__(self, message: str = "", param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
 
 
 class PromptError(DraftlineError, ValueError):

@@ -29,8 +29,13 @@ INLINE void normalize_and_rotate(const Attention *a, const float *x, const float
     for (int64_t i = 0; i < half; i++) out[half + i] = (x[half + i] * cos[i] + x[i] * sin[i]) * scale;
 }
 
+/* Where a slot's page begins, among one head's keys or its values. */
+INLINE int64_t page_start(const Attention *a, int64_t slot) { return a->pages[(uint64_t)slot / PAGE] * a->head_dim * PAGE; }
+INLINE int64_t value_start(const Attention *a, int64_t slot) { return page_start(a, slot) + (uint64_t)slot % PAGE * a->head_dim; }
+INLINE int64_t head_start(const Attention *a, int64_t kv_head) { return kv_head * a->cache_pages * PAGE * a->head_dim; }
+
 static void store_head(const Attention *a, const int32_t *depths, int64_t kv_head) {
-    const int64_t dim = a->head_dim, head = kv_head * a->capacity * dim;
+    const int64_t dim = a->head_dim, head = head_start(a, kv_head);
     for (int64_t row = 0; row < a->rows; row++) {
         const int64_t slot = a->past + row;
         const float *value = head_of(a, row, a->heads + a->kv_heads + kv_head);
@@ -39,10 +44,10 @@ static void store_head(const Attention *a, const int32_t *depths, int64_t kv_hea
         normalize_and_rotate(a, head_of(a, row, a->heads + kv_head), a->key_norm, a->past + depths[row], 1.0f, key);
         for (int64_t i = 0; i < dim; i += LANES) {
             store_halves(halves + i, load_floats(key + i));
-            store_halves(a->values + head + slot * dim + i, load_floats(value + i));
+            store_halves(a->values + head + value_start(a, slot) + i, load_floats(value + i));
         }
-        uint16_t *column = a->keys + head + (slot - slot % KEY_BLOCK) * dim + slot % KEY_BLOCK;
-        for (int64_t i = 0; i < dim; i++) column[i * KEY_BLOCK] = halves[i];
+        uint16_t *column = a->keys + head + page_start(a, slot) + slot % PAGE;
+        for (int64_t i = 0; i < dim; i++) column[i * PAGE] = halves[i];
     }
 }
 
@@ -54,14 +59,15 @@ INLINE int64_t window_start(const Attention *a, int64_t length) {
 INLINE void score_keys(const Attention *a, const uint16_t *keys, const uint16_t *values, const float *queries,
                        const int count, int64_t slots, float *scores) {
     const int64_t dim = a->head_dim, stride = score_stride(a);
-    const int vectors = MIN(KEY_BLOCK / LANES, count > 2 ? 2 : 4);
-    for (int64_t slot = window_start(a, a->past + 1) / KEY_BLOCK * KEY_BLOCK; slot < slots; slot += vectors * LANES) {
-        const int64_t start = (slot - slot % KEY_BLOCK) * dim + slot % KEY_BLOCK;
+    const int vectors = MIN(PAGE / LANES, count > 2 ? 2 : 4);
+    for (int64_t slot = window_start(a, a->past + 1) / PAGE * PAGE; slot < slots; slot += vectors * LANES) {
+        const int64_t start = page_start(a, slot) + slot % PAGE;
+        const uint16_t *next_keys = keys + page_start(a, MIN(slot + PAGE, slots - 1));
         Floats sums[QUERY_TILE][4] = {0};
         for (int64_t i = 0; i < dim; i++) {
-            const uint16_t *line = keys + start + i * KEY_BLOCK;
-            __builtin_prefetch((const void *)((uintptr_t)line + 2 * dim * KEY_BLOCK));
-            __builtin_prefetch(values + start + i * KEY_BLOCK, 0, 2);
+            const uint16_t *line = keys + start + i * PAGE;
+            __builtin_prefetch(next_keys + i * PAGE);
+            __builtin_prefetch(values + start + i * PAGE, 0, 2);
             UNROLL for (int v = 0; v < vectors; v++) {
                 const Floats key = load_halves(line + v * LANES);
                 UNROLL for (int q = 0; q < count; q++) sums[q][v] = fused(splat(queries[q * dim + i]), key, sums[q][v]);
@@ -97,7 +103,7 @@ INLINE void weigh_alone(const Attention *a, const uint16_t *values, const Query 
     for (int64_t position = from; position < to; position++) {
         const int64_t slot = position < a->past ? position : a->past + query->path[position - a->past];
         UNROLL for (int v = 0; v < vectors; v++)
-            sums[v] = fused(splat(query->weights[position]), load_halves(values + slot * a->head_dim + v * LANES), sums[v]);
+            sums[v] = fused(splat(query->weights[position]), load_halves(values + value_start(a, slot) + v * LANES), sums[v]);
     }
 }
 
@@ -113,11 +119,14 @@ INLINE void weigh_columns(const Attention *a, const uint16_t *values, const Quer
     Floats sums[QUERY_TILE][MAX_VECTORS] = {0};
     UNROLL for (int q = 0; q < count; q++)
         weigh_alone(a, values + column, queries + q, queries[q].start, shared.start, vectors, sums[q]);
-    for (int64_t position = shared.start; position < shared.end; position++)
-        UNROLL for (int v = 0; v < vectors; v++) {
-            const Floats value = load_halves(values + position * dim + column + v * LANES);
-            UNROLL for (int q = 0; q < count; q++) sums[q][v] = fused(splat(queries[q].weights[position]), value, sums[q][v]);
-        }
+    for (int64_t position = shared.start; position < shared.end;) {
+        const int64_t page_end = MIN(shared.end, position / PAGE * PAGE + PAGE);
+        for (const uint16_t *row = values + value_start(a, position) + column; position < page_end; position++, row += dim)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                const Floats value = load_halves(row + v * LANES);
+                UNROLL for (int q = 0; q < count; q++) sums[q][v] = fused(splat(queries[q].weights[position]), value, sums[q][v]);
+            }
+    }
     UNROLL for (int q = 0; q < count; q++) {
         weigh_alone(a, values + column, queries + q, MAX(queries[q].start, shared.end), queries[q].length, vectors, sums[q]);
         UNROLL for (int v = 0; v < vectors; v++)
@@ -130,7 +139,7 @@ INLINE int64_t last_seen(const Attention *a, int64_t row) { return a->sees_all ?
 INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_head, int64_t first, const int count,
                         float *scratch) {
     const int64_t dim = a->head_dim, group = a->heads / a->kv_heads, stride = score_stride(a);
-    const uint16_t *keys = a->keys + kv_head * a->capacity * dim, *values = a->values + kv_head * a->capacity * dim;
+    const uint16_t *keys = a->keys + head_start(a, kv_head), *values = a->values + head_start(a, kv_head);
     float *scores = scratch, *rotated = scores + QUERY_TILE * stride;
     int32_t *paths = (int32_t *)(rotated + QUERY_TILE * dim);
 

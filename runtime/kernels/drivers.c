@@ -52,49 +52,75 @@ const char *run_linear(const InstructionSet *set, const Pool *pool, const Linear
     return NULL;
 }
 
+/* A run of one segment's queries. Each is a task for every key-value head. */
+typedef struct {
+    const Attention *segment;
+    const int32_t *depths;
+    int64_t first, end;
+} QueryRun;
+
 typedef struct {
     const InstructionSet *set;
-    const Attention *attention;
-    const int32_t *depths;
-    int64_t queries, tasks_per_head;
+    const QueryRun *runs;
+    int64_t run_count;
     _Atomic bool failed;
 } AttentionJob;
 
 static void store_task(void *data, size_t kv_head) {
     const AttentionJob *job = data;
-    job->set->store_head(job->attention, job->depths, kv_head);
+    for (const QueryRun *run = job->runs; run < job->runs + job->run_count; run++)
+        if (run->first == 0) job->set->store_head(run->segment, run->depths, kv_head);
 }
 
 static void attend_task(void *data, size_t task) {
     AttentionJob *job = data;
-    const Attention *a = job->attention;
+    const QueryRun *run = job->runs + task % job->run_count;
+    const Attention *a = run->segment;
     float *scratch = malloc(QUERY_TILE * (score_stride(a) + a->head_dim + a->rows) * sizeof(float));
     if (!scratch) {
         job->failed = true;
         return;
     }
-    const int64_t first = task % job->tasks_per_head * QUERIES_PER_TASK;
-    const int64_t end = MIN(first + QUERIES_PER_TASK, job->queries);
-    for (int64_t query = first; query < end; query += QUERY_TILE)
-        job->set->attend(a, job->depths, task / job->tasks_per_head, query, MIN(QUERY_TILE, end - query), scratch);
+    for (int64_t query = run->first; query < run->end; query += QUERY_TILE)
+        job->set->attend(a, run->depths, task / job->run_count, query, MIN(QUERY_TILE, run->end - query), scratch);
     free(scratch);
 }
 
-const char *run_attention(const InstructionSet *set, const Pool *pool, const Attention *a) {
-    if (a->past < 0 || a->past + a->rows > a->capacity) return "the pass does not fit in the cache";
+static int64_t query_count(const Attention *a) { return a->rows * (a->heads / a->kv_heads); }
+
+static const char *check_segment(const Attention *a) {
+    if (a->past < 0 || a->past + a->rows > a->own_pages * PAGE) return "a segment does not fit in its pages";
+    for (int64_t i = 0; i < a->own_pages; i++)
+        if (a->pages[i] < 0 || a->pages[i] >= a->cache_pages) return "the cache has no such page";
     for (int64_t row = 0; row < a->rows; row++)
         if (a->parents[row] < -1 || a->parents[row] >= row) return "a row's parent must come before it";
-    if (a->rows == 0) return NULL;
-    int32_t *depths = malloc(a->rows * sizeof(int32_t));
-    if (!depths) return out_of_memory;
-    for (int64_t row = 0; row < a->rows; row++)
-        depths[row] = a->parents[row] < 0 ? 0 : depths[a->parents[row]] + 1;
+    return NULL;
+}
 
-    const int64_t queries = a->rows * (a->heads / a->kv_heads);
-    AttentionJob job = {set, a, depths, queries, CEIL_DIV(queries, QUERIES_PER_TASK), false};
+const char *run_attention(const InstructionSet *set, const Pool *pool, const Attention *segments, int64_t count) {
+    int64_t rows = 0, run_count = 0;
+    for (const Attention *a = segments; a < segments + count; a++) {
+        const char *fault = check_segment(a);
+        if (fault) return fault;
+        rows += a->rows;
+        run_count += CEIL_DIV(query_count(a), QUERIES_PER_TASK);
+    }
+    if (rows == 0) return NULL;
+    QueryRun *runs = malloc(run_count * sizeof(QueryRun) + rows * sizeof(int32_t)), *run = runs;
+    if (!runs) return out_of_memory;
+    int32_t *depths = (int32_t *)(runs + run_count);
+    for (const Attention *a = segments; a < segments + count; depths += a->rows, a++) {
+        for (int64_t row = 0; row < a->rows; row++)
+            depths[row] = a->parents[row] < 0 ? 0 : depths[a->parents[row]] + 1;
+        for (int64_t first = 0; first < query_count(a); first += QUERIES_PER_TASK)
+            *run++ = (QueryRun){a, depths, first, MIN(first + QUERIES_PER_TASK, query_count(a))};
+    }
+
+    const int64_t kv_heads = segments->kv_heads;
+    AttentionJob job = {set, runs, run_count, false};
     /* Each key value lands in a cache line of its own, so storing is costly for its size. */
-    run_by_size(pool, store_task, a->kv_heads, &job, 16 * a->rows * a->kv_heads * a->head_dim);
-    pool->run(pool, attend_task, a->kv_heads * job.tasks_per_head, &job);
-    free(depths);
+    run_by_size(pool, store_task, kv_heads, &job, 16 * rows * kv_heads * segments->head_dim);
+    pool->run(pool, attend_task, kv_heads * run_count, &job);
+    free(runs);
     return job.failed ? out_of_memory : NULL;
 }

@@ -24,7 +24,7 @@ enum {
     SCALES = PANEL * 2, /* bytes of bfloat16 scales that open each block */
     MAX_BLOCK = 128,
     MAX_HEAD_DIM = 512,
-    KEY_BLOCK = 32, /* positions whose keys are stored transposed together */
+    PAGE = 32, /* positions in a page of the cache, whose keys are stored transposed together */
     QUERY_TILE = 4,
 };
 
@@ -65,17 +65,19 @@ typedef struct {
     float *y;
 } Linear;
 
-/* Self-attention for a tree of rows that follow `past` cached positions. */
+/* Self-attention for one sequence's segment of a pass: a tree of rows after `past` cached positions. */
 typedef struct {
-    int64_t heads, kv_heads, head_dim, capacity, rows, past;
+    int64_t heads, kv_heads, head_dim, rows, past;
+    int64_t cache_pages, own_pages; /* in the whole cache, and in `pages` */
     int64_t frequencies; /* the width of cos and sin, which turn twice as many values of a head */
     int64_t window;      /* the positions that a row sees, itself included; 0 for all */
     bool sees_all;       /* the rows are one chain, and each sees all of it */
     float scale, epsilon;
     const float *qkv, *cos, *sin, *query_norm, *key_norm;
     const int32_t *parents; /* an earlier row, or -1 */
-    uint16_t *keys;         /* float16 [kv_heads][capacity / KEY_BLOCK][head_dim][KEY_BLOCK] */
-    uint16_t *values;       /* float16 [kv_heads][capacity][head_dim] */
+    const int32_t *pages;   /* the page that holds each PAGE of the sequence's positions */
+    uint16_t *keys;         /* float16 [kv_heads][cache_pages][head_dim][PAGE] */
+    uint16_t *values;       /* float16 [kv_heads][cache_pages][PAGE][head_dim] */
     float *y;
 } Attention;
 
@@ -88,7 +90,7 @@ typedef struct {
                    int queries, float *scratch);
 } InstructionSet;
 
-INLINE int64_t score_stride(const Attention *a) { return CEIL_DIV(a->past + a->rows, KEY_BLOCK) * KEY_BLOCK; }
+INLINE int64_t score_stride(const Attention *a) { return CEIL_DIV(a->past + a->rows, PAGE) * PAGE; }
 
 /* Runs task(data, 0) to task(data, count - 1), in any order and on any threads. */
 typedef struct Pool {
@@ -98,7 +100,7 @@ typedef struct Pool {
 
 /* These return NULL, or the cause of a failure. */
 const char *run_linear(const InstructionSet *, const Pool *, const Linear *);
-const char *run_attention(const InstructionSet *, const Pool *, const Attention *);
+const char *run_attention(const InstructionSet *, const Pool *, const Attention *segments, int64_t count);
 
 const InstructionSet *find_instruction_set(int64_t rank);
 

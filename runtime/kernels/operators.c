@@ -102,50 +102,80 @@ static void *read_block_attention_attributes(const void *info, Kernel *k) {
     return read_attention_attributes(info, k);
 }
 
+/* A layout holds the number of segments, and then for each: rows, past, its page count, parents and pages. */
+enum { SEGMENT_HEADER = 3 };
+
+/* Gives each segment the `common` fields, and its own part of the layout, of qkv and of y. */
+static const char *split_segments(const Tensor *layout, int64_t positions, Attention common, Attention *segments) {
+    static const char malformed[] = "the layout does not describe the pass's rows";
+    const int32_t *next = layout->data, *end = next + layout->size;
+    int64_t rows_left = common.rows;
+    for (int64_t count = *next++; count > 0; count--) {
+        Attention a = common;
+        if (end - next < SEGMENT_HEADER) return malformed;
+        a.rows = next[0], a.past = next[1], a.own_pages = next[2];
+        next += SEGMENT_HEADER;
+        if (a.rows < 0 || a.rows > rows_left || a.own_pages < 0 || end - next < a.rows + a.own_pages) return malformed;
+        if (a.cos && a.past + a.rows > positions) return "the rotary tables do not cover the pass";
+        a.parents = next, a.pages = next + a.rows;
+        *segments++ = a;
+        next += a.rows + a.own_pages;
+        rows_left -= a.rows;
+        common.qkv += a.rows * (a.heads + 2 * a.kv_heads) * a.head_dim;
+        common.y += a.rows * a.heads * a.head_dim;
+    }
+    return rows_left ? malformed : NULL;
+}
+
 /* Writes the new rows into its `keys` and `values` inputs, which the backend binds to its own buffers. */
 static void *compute_attention(void *kernel, void *context) {
     const Kernel *k = kernel;
     Tensor in[MAX_INPUTS] = {0};
     TRY(read_inputs(context, in));
-    const Tensor qkv = in[0], parents = in[1], past = in[2], keys = in[3], values = in[4];
+    const Tensor qkv = in[0], layout = in[1], keys = in[3], values = in[4]; /* only format 1 has in[2] */
     const Tensor cos = in[5], sin = in[6], query_norm = in[7], key_norm = in[8];
     const int64_t rows = qkv.dims[0], kv_heads = values.dims[1], capacity = values.dims[2], dim = values.dims[3];
-    REQUIRE(values.rank == 4 && values.size && keys.size == values.size && capacity % KEY_BLOCK == 0,
+    REQUIRE(values.rank == 4 && values.size && keys.size == values.size && capacity % PAGE == 0,
             "the cache must be [layers, kv_heads, a multiple of 32, head_dim]");
     REQUIRE(k->layer >= 0 && k->layer < values.dims[0], "the cache has no such layer");
     REQUIRE(dim % 16 == 0 && dim <= MAX_HEAD_DIM, "head_dim must be a multiple of 16, up to 512");
     REQUIRE(k->heads > 0 && k->heads % kv_heads == 0, "heads must be a multiple of kv_heads");
     REQUIRE(qkv.rank == 2 && qkv.dims[1] == (k->heads + 2 * kv_heads) * dim, "qkv has the wrong shape");
-    REQUIRE(parents.size == rows && past.size == 1, "parents must be [rows], and past one number");
-    const int64_t start = *(int32_t *)past.data, layer = k->layer * kv_heads * capacity * dim;
-    REQUIRE(cos.size == sin.size && (!cos.data || (cos.rank == 2 && cos.dims[0] >= start + rows && 2 * cos.dims[1] <= dim)),
-            "the rotary tables must be [positions, at most head_dim / 2], and cover the pass");
+    REQUIRE(cos.size == sin.size && (!cos.data || (cos.rank == 2 && 2 * cos.dims[1] <= dim)),
+            "the rotary tables must be [positions, at most head_dim / 2]");
     REQUIRE((!query_norm.data || query_norm.size == dim) && (!key_norm.data || key_norm.size == dim),
             "a head's norm must be [head_dim]");
-    Attention attention = {
-        .heads = k->heads, .kv_heads = kv_heads, .head_dim = dim, .capacity = capacity, .rows = rows, .past = start,
+    const int64_t count = layout.size ? *(int32_t *)layout.data : 0, layer = k->layer * kv_heads * capacity * dim;
+    REQUIRE(count > 0 && count < layout.size, "the layout must begin with its number of segments");
+    Attention common = {
+        .heads = k->heads, .kv_heads = kv_heads, .head_dim = dim, .cache_pages = capacity / PAGE, .rows = rows,
         .frequencies = cos.dims[1], .window = k->window, .sees_all = k->sees_all,
         .scale = k->scale, .epsilon = k->epsilon,
         .qkv = qkv.data, .cos = cos.data, .sin = sin.data, .query_norm = query_norm.data, .key_norm = key_norm.data,
-        .parents = parents.data, .keys = (uint16_t *)keys.data + layer, .values = (uint16_t *)values.data + layer};
-    TRY(create_output(context, rows, k->heads * dim, &attention.y));
-    return failure(run_attention(k->set, &(Pool){run_on_session_pool, context}, &attention));
+        .keys = (uint16_t *)keys.data + layer, .values = (uint16_t *)values.data + layer};
+    TRY(create_output(context, rows, k->heads * dim, &common.y));
+    Attention *segments = malloc(count * sizeof(Attention));
+    REQUIRE(segments, "out of memory");
+    const char *fault = split_segments(&layout, cos.dims[0], common, segments);
+    if (!fault) fault = run_attention(k->set, &(Pool){run_on_session_pool, context}, segments, count);
+    free(segments);
+    return failure(fault);
 }
 
 typedef struct {
     CustomOp base;
     const char *name;
     void *(*read_attributes)(const void *info, Kernel *);
-    size_t required_inputs, inputs;
+    const char *ports; /* a letter for each input: 'r' if it is required, and 'o' if it is optional */
     int input_types[MAX_INPUTS];
 } Operator;
 
 static const Operator *self(const CustomOp *op) { return (const Operator *)op; }
 static const char *name(const CustomOp *op) { return self(op)->name; }
 static const char *provider(const CustomOp *op) { return "CPUExecutionProvider"; }
-static size_t input_count(const CustomOp *op) { return self(op)->inputs; }
+static size_t input_count(const CustomOp *op) { return strlen(self(op)->ports); }
 static int input_type(const CustomOp *op, size_t i) { return self(op)->input_types[i]; }
-static int input_port(const CustomOp *op, size_t i) { return i < self(op)->required_inputs ? PORT_REQUIRED : PORT_OPTIONAL; }
+static int input_port(const CustomOp *op, size_t i) { return self(op)->ports[i] == 'r' ? PORT_REQUIRED : PORT_OPTIONAL; }
 static int input_memory(const CustomOp *op, size_t i) { return 0; }
 static size_t output_count(const CustomOp *op) { return 1; }
 static int output_type(const CustomOp *op, size_t i) { return TENSOR_FLOAT; }
@@ -171,10 +201,10 @@ static void *create_kernel(const CustomOp *op, const void *api, const void *info
      TENSOR_FLOAT, TENSOR_FLOAT}
 
 static const Operator operators[] = {
-    {CUSTOM_OP(compute_linear), "Linear", read_linear_attributes, 2, 5,
+    {CUSTOM_OP(compute_linear), "Linear", read_linear_attributes, "rrooo",
      {TENSOR_FLOAT, TENSOR_UINT8, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
-    {CUSTOM_OP(compute_attention), "Attention", read_attention_attributes, 5, 9, ATTENTION_INPUTS},
-    {CUSTOM_OP(compute_attention), "BlockAttention", read_block_attention_attributes, 5, 9, ATTENTION_INPUTS},
+    {CUSTOM_OP(compute_attention), "Attention", read_attention_attributes, "rrorroooo", ATTENTION_INPUTS},
+    {CUSTOM_OP(compute_attention), "BlockAttention", read_block_attention_attributes, "rrorroooo", ATTENTION_INPUTS},
 };
 
 EXPORT void *RegisterCustomOps(void *options, const ApiBase *base) {

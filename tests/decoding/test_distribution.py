@@ -13,7 +13,7 @@ from draftline import Options
 from draftline.backends.host_logits import HostLogits
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
-from draftline.engine import loop
+from draftline.engine import shares
 from draftline.sampling.acceptance import Sample, next_token
 from draftline.sampling.sampler import Sampler
 from support.scripted import ScriptedBackend, byte_pipeline
@@ -88,7 +88,7 @@ def test_a_wrong_rule_fails_the_same_test(monkeypatch):
             return sample.token
         return sampler.draw(p)
 
-    monkeypatch.setattr(loop, "next_token", redraw_from_the_target)
+    monkeypatch.setattr(shares, "next_token", redraw_from_the_target)
     options = {"temperature": 1, "acceptance": "rejection", "draft_length": 1}
     counts, _ = pairs_drawn(lambda _: TARGET, lambda _: TARGET[::-1], 2000, **options)
     assert p_value(counts, TARGET) < 1e-9

@@ -12,6 +12,7 @@ from support.scripted import (
     ScriptedBackend,
     ScriptedDrafter,
     byte_pipeline,
+    held_texts,
     reciting,
     right_for,
 )
@@ -35,11 +36,11 @@ def stream(text, block, **options):
 @pytest.mark.parametrize("length", range(10))
 def test_an_end_token_at_each_place_in_a_block(length):
     text = "abcdefghij"[:length]
-    pipeline, target = speaker(text, 8)
+    pipeline, _ = speaker(text, 8)
     result = pipeline.generate(PROMPT, draft_length=8)
     assert (result.text, result.finish_reason) == (text, "stop")
     assert result.token_ids == [*text.encode(), END]
-    assert target.cache[0] == [*PROMPT, *text.encode()]
+    assert held_texts(pipeline) == [[*PROMPT, *text.encode()]]
 
 
 def test_a_drafter_that_always_proposes_the_end():
@@ -47,7 +48,7 @@ def test_a_drafter_that_always_proposes_the_end():
     pipeline = byte_pipeline(target, [ScriptedDrafter(lambda tokens: [END] * 4)])
     result = pipeline.generate(PROMPT, draft_length=4)
     assert (result.text, result.stats.accepted) == ("hello", 1)
-    assert target.cache[0] == [*PROMPT, *b"hello"]
+    assert held_texts(pipeline) == [[*PROMPT, *b"hello"]]
 
 
 @pytest.mark.parametrize("block", BLOCKS)
@@ -108,7 +109,7 @@ def test_a_prompt_that_fills_the_context_is_refused_before_any_work():
     for length in (40, 57):
         with pytest.raises(PromptError, match=f"{length} tokens.* 40 "):
             pipeline.stream([1] * length)
-    assert target.cache == [[]]
+    assert target.batches == []
 
 
 def test_no_limit_means_the_context():

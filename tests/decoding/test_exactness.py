@@ -5,6 +5,7 @@ import pytest
 
 import draftline
 from support.bundles import STORY, open_parts
+from support.passes import prefill, rows_of
 
 PATHS = [("fp32", ""), ("int8", ""), ("int4", ""), ("int8", "stock"), ("int4", "stock")]
 
@@ -34,16 +35,11 @@ def test_every_drafter_and_length_gives_the_plain_ids(bundle, sampling):
                     assert 0 < result.stats.accepted < result.stats.drafted
 
 
-def chain_logits(backend, start, tokens):
-    rows = backend.verify(0, start, tokens, range(-1, len(tokens) - 1), range(len(tokens)))
-    return np.stack([row.full() for row in rows])
-
-
 def test_a_later_token_does_not_move_earlier_rows(bundle):
     backend = open_parts(bundle).backends["target"]
-    backend.prefill(0, 0, list(range(10, 50)))
-    first = chain_logits(backend, 40, [5, 6, 7, 8, 9])
-    second = chain_logits(backend, 40, [5, 6, 7, 8, 300])
+    prefill(backend, 0, 0, list(range(10, 50)))
+    first = rows_of(backend, 40, [5, 6, 7, 8, 9])
+    second = rows_of(backend, 40, [5, 6, 7, 8, 300])
     assert np.array_equal(first[:4], second[:4])
     assert not np.array_equal(first[4], second[4])
 
@@ -54,9 +50,11 @@ def test_logits_depend_on_neither_width_nor_prefill_nor_threads(bundle):
     def last_logits(width, threads, prefilled=0):
         backend = open_parts(bundle, threads=threads).backends["target"]
         for start in range(0, prefilled, backend.prefill_chunk):
-            backend.prefill(0, start, tokens[start : min(prefilled, start + backend.prefill_chunk)])
+            prefill(
+                backend, 0, start, tokens[start : min(prefilled, start + backend.prefill_chunk)]
+            )
         starts = range(prefilled, len(tokens), width)
-        return np.vstack([chain_logits(backend, s, tokens[s : s + width]) for s in starts])[-8:]
+        return np.vstack([rows_of(backend, s, tokens[s : s + width]) for s in starts])[-8:]
 
     expected = last_logits(1, threads=1)
     for width, threads, prefilled in [(2, 1, 0), (5, 2, 0), (16, 3, 0), (1, 2, 193), (3, 2, 200)]:

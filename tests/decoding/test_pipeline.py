@@ -163,7 +163,12 @@ def test_a_bad_prompt_is_refused(pipeline, prompt, message):
     [
         ({"threads": 0}, "threads"),
         ({"cache_slots": 0}, "cache_slots"),
-        ({"max_context": 513}, "513 is above the bundle's 512"),
+        ({"max_context": 513}, "513 is above the 512 positions that this model takes"),
+        ({"cache_memory": "lots"}, "cache_memory must be a size, such as 2GB"),
+        ({"cache_memory": float("nan")}, "cache_memory must be a size"),
+        ({"cache_memory": 0}, "cache_memory must be a size"),
+        ({"cache_memory": "1kB"}, "one context of 512 tokens needs"),
+        ({"cache_memory": "1GB", "cache_slots": 2}, "give only one"),
     ],
 )
 def test_a_bad_setting_is_refused(tiny_bundle, settings, message):

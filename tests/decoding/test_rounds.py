@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import draftline
 from draftline import NumericalError
-from draftline.cache.cached_model import CachedModel
 from draftline.drafters.lookup import LookupDrafter
-from draftline.drafters.model import ModelDrafter
+from draftline.drafters.model import ModelDrafter, ModelSession
 from support.bundles import STORY, export
 from support.scripted import (
     ScriptedBackend,
@@ -19,6 +18,7 @@ from support.scripted import (
     blend,
     byte_pipeline,
     chaotic,
+    held_texts,
     reciting,
     right_for,
 )
@@ -63,13 +63,17 @@ requests = st.tuples(
     st.integers(1, 2),
     st.tuples(st.booleans(), st.booleans()),
     st.integers(5, 50),
+    st.sampled_from([None, 1, 4]),
 )
-def test_rollback_leaves_exactly_the_kept_tokens(sequence, slots, trees, draft_context):
+def test_rollback_leaves_exactly_the_kept_tokens(sequence, slots, trees, draft_context, page):
     model = chaotic(4)
-    target = ScriptedBackend(model, slots=slots, trees=trees[0], max_rows=8, max_context=45)
+    target = ScriptedBackend(
+        model, contexts=slots, page_size=page, trees=trees[0], max_rows=8, max_context=45
+    )
     draft = free_draft(
         blend(model, chaotic(4, seed=1), 0.6),
-        slots=slots,
+        contexts=slots,
+        page_size=page,
         trees=trees[1],
         max_rows=8,
         max_context=draft_context,
@@ -78,22 +82,25 @@ def test_rollback_leaves_exactly_the_kept_tokens(sequence, slots, trees, draft_c
     for prompt, drafter, length, count in sequence:
         result = pipeline.generate(prompt, drafter=drafter, draft_length=length, max_tokens=count)
         assert result.token_ids == greedy(model, prompt, count)
-        assert [*prompt, *result.token_ids[:-1]] in target.cache
+        kept = [*prompt, *result.token_ids[:-1]]
+        assert kept in [text[: len(kept)] for text in held_texts(pipeline)]
 
 
+@pytest.mark.parametrize("page_size", [None, 4])
 @pytest.mark.parametrize("trees", [False, True])
-def test_every_proposal_comes_from_the_right_context(trees):
+def test_every_proposal_comes_from_the_right_context(trees, page_size, monkeypatch):
     """Equal text can't catch a broken draft cache, since the target corrects it."""
     model, checked = chaotic(4, spread=1), []
 
-    class Checked(ModelDrafter):
+    class Checked(ModelSession):
         def _propose(self, tree, node, logits):
             assert np.array_equal(logits.full(), np.float32(model(tree.sequence(node))))
             checked.append(node.depth)
             super()._propose(tree, node, logits)
 
     target = ScriptedBackend(blend(model, chaotic(4, seed=1), 0.2), trees=trees)
-    drafter = Checked(ScriptedBackend(model, trees=trees, cost=lambda rows: 0))
+    monkeypatch.setattr("draftline.drafters.model.ModelSession", Checked)
+    drafter = free_draft(model, trees=trees, page_size=page_size)
     pipeline = byte_pipeline(target, [LookupDrafter(), drafter])
     for length in (None, 5):
         pipeline.generate([0, 1], max_tokens=150, draft_length=length)
@@ -101,19 +108,17 @@ def test_every_proposal_comes_from_the_right_context(trees):
     assert max(checked) >= 4
 
 
-class Saboteur(ModelDrafter):
+class Saboteur(ModelSession):
     """Spoils the third proposal of every third round, and pauses from token 60 to token 100."""
 
-    def __init__(self, backend):
-        super().__init__(backend)
-        self.spoiled = set()
+    spoiled = None
 
     def frontier(self, tree):
         return [] if 60 <= len(tree.tokens) < 100 else super().frontier(tree)
 
     def _propose(self, tree, node, logits):
         if node.depth == 2 and len(tree.tokens) % 3 == 0:
-            tree.propose(node, self.name, {int(logits.top(2)[0][1]): 0.9})
+            tree.propose(node, "model", {int(logits.top(2)[0][1]): 0.9})
             self.spoiled.add(len(tree.tokens) + 2)
         else:
             super()._propose(tree, node, logits)
@@ -121,7 +126,8 @@ class Saboteur(ModelDrafter):
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_the_target_as_its_own_draft_is_always_right(tmp_path, tiny_target, monkeypatch, precision):
-    monkeypatch.setattr("draftline.drafters.ModelDrafter", Saboteur)
+    monkeypatch.setattr("draftline.drafters.model.ModelSession", Saboteur)
+    monkeypatch.setattr(Saboteur, "spoiled", spoiled := set())
     with draftline.load(
         export(tmp_path / "b", tiny_target, tiny_target, precision=precision)
     ) as pipeline:
@@ -129,7 +135,6 @@ def test_the_target_as_its_own_draft_is_always_right(tmp_path, tiny_target, monk
             list(range(3, 23)), max_tokens=200, drafter="model", draft_length=4
         )
         sources = [chunk.source for chunk in stream]
-        spoiled = pipeline._decoder.drafters["model"].spoiled
 
     expected = []
     while (length := 20 + len(expected)) < 220:
@@ -198,13 +203,10 @@ def test_a_shared_prefix_is_not_prefilled_again():
 
 
 def test_slots_keep_conversations_warm_and_drop_the_oldest():
-    model = CachedModel(ScriptedBackend(chaotic(), slots=2))
+    pipeline = byte_pipeline(ScriptedBackend(chaotic(), contexts=2))
 
     def visit(name, length):
-        prefix = [0] * 5 + [name] * length
-        cached = model.rewind(prefix)
-        list(model.prefill(prefix))
-        return cached
+        return pipeline.generate([0] * 5 + [name] * (length + 1), max_tokens=1).stats.cached_tokens
 
-    assert [visit(1, 100), visit(2, 100), visit(1, 120), visit(2, 110)] == [0, 0, 105, 105]
+    assert [visit(1, 100), visit(2, 100), visit(1, 120), visit(2, 110)] == [0, 0, 106, 106]
     assert [visit(3, 100), visit(2, 110), visit(1, 120)] == [5, 115, 5]

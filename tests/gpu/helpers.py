@@ -6,7 +6,6 @@ from dataclasses import replace
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 
 from draftline.api.loading import choose_settings
@@ -64,9 +63,3 @@ def compile_with_rtx(folder, graph, engine_cache, sm=86):
     settings = replace(choose_settings(bundle), engine_cache=engine_cache)
     with patch.dict(os.environ, {GRAPH_VARIABLE: graph}):
         return tensorrt.build_engines(bundle, settings, sm)
-
-
-def rows_of(backend, start, tokens, parents=None, slot=0):
-    parents = range(-1, len(tokens) - 1) if parents is None else parents
-    rows = backend.verify(slot, start, tokens, parents, range(len(tokens)))
-    return np.stack([row.full() for row in rows])

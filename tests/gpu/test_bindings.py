@@ -126,6 +126,7 @@ from pathlib import Path
 from draftline.backends.gpu import driver, stream
 from draftline.bundle.folder import open_bundle
 from draftline.api.loading import choose_settings
+from support.passes import keep, prefill, verify
 from gpu.null_gpu import load_null_driver, null_backend
 
 called, call = set(), driver.call
@@ -133,9 +134,9 @@ driver.call = stream.call = lambda f, *arguments: called.add(f.__name__) or call
 gpu, bundle = load_null_driver(), open_bundle(sys.argv[1])
 assert (gpu.bus_id(), gpu.available_memory(), gpu.cuda_version) == ("null", 1 << 36, (12, 6))
 backend = null_backend(gpu, bundle, choose_settings(bundle), "target", "portable")
-backend.prefill(0, 0, [1, 2, 3])
-backend.verify(0, 3, [4, 5], [-1, -1], [1])[0].full()
-backend.keep(0, 3, [1])
+prefill(backend, 0, 0, [1, 2, 3])
+verify(backend, 0, 3, [4, 5], [-1, -1], [1])[0].full()
+keep(backend, 0, 3, [1])
 backend._cache.erase(0, 4)
 backend.close()
 print(json.dumps([sorted(called), driver.cuda.__file__]))

@@ -9,7 +9,8 @@ import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from draftline.bundle.reference import log_softmax, mean_kl, sequence_logits
+from draftline.backends.reference_run import sequence_logits
+from draftline.bundle.reference import log_softmax, mean_kl
 from draftline.errors import DeviceError, ExportError
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.sources import Source
@@ -20,8 +21,9 @@ from draftline_export.models.layers import Norm
 from draftline_export.models.rope import Rope
 from draftline_export.routes import family as family_route
 from gpu.double.tensorrt import FUSED_OPERATORS
-from gpu.helpers import GRAPHS, PARSED_BY_10_3, compile_with_rtx, loaded_on_cpu, rows_of
+from gpu.helpers import GRAPHS, PARSED_BY_10_3, compile_with_rtx, loaded_on_cpu
 from support.bundles import export
+from support.passes import keep, rows_of
 from support.tiny import transformers_logits, write_checkpoint
 
 TEXT = np.random.default_rng(0).integers(3, 320, 300).tolist()
@@ -48,7 +50,7 @@ def assert_matches(backend, expected_after):
         paths = [prefix + [TREE[step] for step in path_to(row)] for row in range(len(TREE))]
         expected = np.stack([expected_after(path)[-1] for path in paths])
         compare(rows_of(backend, 40, TREE, PARENTS), expected)
-        backend.keep(0, 40, path_to(7))
+        keep(backend, 0, 40, path_to(7))
         prefix = paths[7]
     compare(rows_of(backend, len(prefix), [7, 8, 9]), expected_after([*prefix, 7, 8, 9])[-3:])
     compare(rows_of(backend, 20, [5]), expected_after([*TEXT[:20], 5])[-1:])

@@ -17,8 +17,8 @@ from draftline.backends.tensorrt.engine import TensorRtEngine
 from draftline.bundle.reference import log_softmax
 from draftline.errors import DeviceError, NumericalError
 from gpu.double import JETPACK_6, JETPACK_7, MisuseError, fake_gpu
-from gpu.helpers import rows_of
 from support.bundles import STORY, open_parts
+from support.passes import prefill, rows_of, verify
 
 
 @pytest.fixture(params=[JETPACK_6, JETPACK_7], ids=["portable", "fused"])
@@ -61,7 +61,7 @@ def test_decoding_reaches_the_end_of_an_odd_context_from_another_thread(device, 
 def test_a_greedy_pass_is_one_graph_launch_and_downloads_only_the_summary(device, target):
     device.launches = device.downloaded = 0
     allocations = len(device.device.live), len(device.graphs)
-    for row in target.verify(0, 0, [5, 6, 7, 8, 9], range(-1, 4), range(5)):
+    for row in verify(target, 0, 0, [5, 6, 7, 8, 9], range(-1, 4), range(5)):
         row.logprob(int(row.top(1)[0][0]))
         row.top(16)
     assert device.launches == 1
@@ -70,7 +70,7 @@ def test_a_greedy_pass_is_one_graph_launch_and_downloads_only_the_summary(device
 
 
 def test_the_summary_agrees_with_the_whole_row(target):
-    for row in target.verify(0, 0, [5, 6, 7], [-1, 0, 0], [2, 0]):
+    for row in verify(target, 0, 0, [5, 6, 7], [-1, 0, 0], [2, 0]):
         whole = row.full()
         for count in (1, 16, 31, 32, 100):
             assert row.top(count)[0].tolist() == top_ids(whole, count).tolist()
@@ -86,9 +86,9 @@ def test_ties_go_to_the_lowest_id_even_outside_the_summary():
 
 
 def test_slots_are_apart(target):
-    target.prefill(0, 0, [5, 6, 7])
+    prefill(target, 0, 0, [5, 6, 7])
     before = rows_of(target, 3, [8])
-    target.prefill(1, 0, [50, 60, 70])
+    prefill(target, 1, 0, [50, 60, 70])
     assert not np.array_equal(rows_of(target, 3, [8], slot=1), before)
     assert np.array_equal(rows_of(target, 3, [8]), before)
 
@@ -99,7 +99,7 @@ def test_nan_is_an_error_and_does_not_outlive_its_pass(device, target):
         np.nan if result.dtype.kind == "f" else result.ravel()
     )
     with pytest.raises(NumericalError, match="overflow"):
-        target.verify(0, 0, [5, 6, 7, 8], range(-1, 3), [0])[0].top(1)
+        verify(target, 0, 0, [5, 6, 7, 8], range(-1, 3), [0])[0].top(1)
     device.trt.world.tamper = honest
     assert np.array_equal(rows_of(target, 0, [5]), clean)
 
@@ -113,7 +113,7 @@ def test_without_capture_it_says_so_and_still_runs(device, gpu_bundle, caplog):
 
 
 def test_a_closed_model_touches_no_memory(target):
-    [row] = target.verify(0, 0, [5], [-1], [0])
+    [row] = verify(target, 0, 0, [5], [-1], [0])
     target.close()
     assert len(row.top(4)[0]) == 4
     with pytest.raises(DeviceError, match="closed"):
@@ -133,7 +133,7 @@ class TestPlantedFaults:
         target.prefill_chunk += 1
         target._prefill_inputs = backend_module._pass_inputs(target._stream, 129)
         with pytest.raises(MisuseError, match="outside the profile"):
-            target.prefill(0, 0, [5] * 129)
+            prefill(target, 0, 0, [5] * 129)
 
     def test_an_unbound_address(self, target):
         del target._addresses["logits"]
@@ -148,14 +148,14 @@ class TestPlantedFaults:
     def test_a_read_before_the_stream_is_synchronized(self, target, monkeypatch):
         monkeypatch.setattr(CudaStream, "synchronize", lambda self: None)
         with pytest.raises(NumericalError):
-            target.verify(0, 0, [5], [-1], [0])[0].top(1)
+            verify(target, 0, 0, [5], [-1], [0])[0].top(1)
 
     def test_a_write_before_the_stream_is_synchronized(self, target, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(CudaStream, "synchronize", lambda self: None)
-            target.prefill(0, 0, [5])
+            prefill(target, 0, 0, [5])
         with pytest.raises(MisuseError, match="source changed"):
-            target.prefill(0, 1, [6])
+            prefill(target, 0, 1, [6])
 
     def test_a_use_after_free(self, device, target):
         device.cuMemFree(target._scratch)

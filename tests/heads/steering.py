@@ -13,8 +13,7 @@ FEW_TOKENS = dict.fromkeys([10, 52, 94], 100)
 
 @contextmanager
 def trees(loaded):
-    start, possible = loaded.decoder.start, loaded.backends["target"].supports_trees
-    with patch.object(
-        loaded.decoder, "start", lambda *a, **k: replace(start(*a, **k), branches=possible)
-    ):
+    speculations, possible = loaded.engine.speculations, loaded.backends["target"].supports_trees
+    choose = speculations.choose
+    with patch.object(speculations, "choose", lambda *a: replace(choose(*a), branches=possible)):
         yield

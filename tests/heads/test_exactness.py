@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import chi2_contingency
 
 import draftline
+from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.head_format import HEAD_NAMES
-from draftline.bundle.reference import sequence_logits
 from gpu.helpers import loaded_on_cpu
 from heads.steering import FEW_TOKENS, PROMPT, trees
 from support.bundles import export, open_parts

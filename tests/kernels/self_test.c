@@ -113,13 +113,16 @@ static void check_last_head(const Attention *a, const float **path, int64_t leng
 static void test_attention(const InstructionSet *set, Attention a, bool with_norms) {
     enum { MOST = 128 };
     const int64_t past = a.past, rows = a.rows, in = (a.heads + 2 * a.kv_heads) * a.head_dim, out = a.heads * a.head_dim;
-    a.capacity = CEIL_DIV(past + rows, KEY_BLOCK) * KEY_BLOCK;
+    a.own_pages = CEIL_DIV(past + rows, PAGE), a.cache_pages = 2 * a.own_pages;
+    int32_t *pages = malloc(a.own_pages * sizeof *pages), *other_pages = malloc(a.own_pages * sizeof *pages);
+    for (int32_t i = 0; i < a.own_pages; i++) pages[i] = a.cache_pages - 1 - 2 * i, other_pages[i] = 2 * i;
+    a.pages = pages;
     float *qkv = random_floats((past + rows) * in, 2), *y = random_floats((past + rows) * out, 1), *alone = random_floats(out, 1);
     float *cos = random_floats((past + rows) * a.frequencies, 1), *sin = random_floats((past + rows) * a.frequencies, 1);
     float *norms = random_floats(2 * a.head_dim, 2);
     a.cos = cos, a.sin = sin, a.scale = 1 / sqrtf(a.head_dim), a.epsilon = 1e-6f;
     if (with_norms) a.query_norm = norms, a.key_norm = norms + a.head_dim;
-    const size_t cache_bytes = a.kv_heads * a.capacity * a.head_dim * 2;
+    const size_t cache_bytes = a.kv_heads * a.cache_pages * PAGE * a.head_dim * 2;
     a.keys = memset(malloc(cache_bytes), 0xFF, cache_bytes); /* NaN wherever nothing was written */
     a.values = memset(malloc(cache_bytes), 0xFF, cache_bytes);
 
@@ -129,9 +132,14 @@ static void test_attention(const InstructionSet *set, Attention a, bool with_nor
         tree[row] = row - 1 - (int32_t)(next() % MIN(3, row + 1));
     }
     a.qkv = qkv, a.y = y, a.past = 0, a.rows = past, a.parents = chain;
-    EXPECT(!run_attention(set, &pool, &a));
+    EXPECT(!run_attention(set, &pool, &a, 1));
     a.qkv = qkv + past * in, a.y = y + past * out, a.past = past, a.rows = rows, a.parents = tree;
-    EXPECT(!run_attention(set, &pool, &a));
+    /* Another sequence prefills the same text in this pass, on pages of its own. */
+    Attention batch[] = {a, a};
+    float *other = random_floats(past * out + 1, 1);
+    batch[0].qkv = qkv, batch[0].y = other, batch[0].past = 0, batch[0].rows = past;
+    batch[0].parents = chain, batch[0].pages = other_pages;
+    EXPECT(!run_attention(set, &pool, batch, 2) && !memcmp(other, y, past * out * sizeof(float)));
     absorb(y, (past + rows) * out);
 
     /* Each row must equal what plain decoding gives along its path. */
@@ -143,7 +151,7 @@ static void test_attention(const InstructionSet *set, Attention a, bool with_nor
         for (int64_t node = row, position = length; node >= 0; node = tree[node]) path[--position] = qkv + (past + node) * in;
         for (a.past = past, a.rows = 1, a.y = alone; a.past < length; a.past++) {
             a.qkv = path[a.past];
-            EXPECT(!run_attention(set, &pool, &a));
+            EXPECT(!run_attention(set, &pool, &a, 1));
         }
         EXPECT(!memcmp(alone, y + (past + row) * out, out * sizeof(float)));
         check_last_head(&a, path, length, length - 1, alone);
@@ -152,12 +160,14 @@ static void test_attention(const InstructionSet *set, Attention a, bool with_nor
     const float *block[MOST];
     for (int64_t position = 0; position < past + rows; position++) block[position] = qkv + position * in;
     a.qkv = block[past], a.y = y, a.past = past, a.rows = rows, a.parents = chain, a.window = 0, a.sees_all = true;
-    EXPECT(!run_attention(set, &pool, &a));
+    EXPECT(!run_attention(set, &pool, &a, 1));
     absorb(y, rows * out);
     for (int64_t row = 0; row < rows; row++) check_last_head(&a, block, past + rows, past + row, y + row * out);
-    a.past = a.capacity;
-    EXPECT(run_attention(set, &pool, &a));
-    void *buffers[] = {qkv, y, alone, cos, sin, norms, a.keys, a.values};
+    batch[0].past = a.own_pages * PAGE + 1;
+    EXPECT(run_attention(set, &pool, batch, 1));
+    pages[0] = a.cache_pages;
+    EXPECT(run_attention(set, &pool, &a, 1));
+    void *buffers[] = {qkv, y, alone, cos, sin, norms, a.keys, a.values, pages, other_pages, other};
     for (size_t i = 0; i < COUNT(buffers); i++) free(buffers[i]);
 }
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from draftline.backends.cpu.library import load_library
-from draftline.bundle.reference import sequence_logits
+from draftline.backends.reference_run import sequence_logits
 from support.bundles import open_parts
+from support.passes import keep, verify
 
 SELF_TEST = Path(__file__).with_name("self_test.c")
 SOURCES = Path(__file__).parents[2] / "runtime" / "kernels"
@@ -75,9 +76,9 @@ def test_a_branch_equals_its_chain_before_and_after_it_is_kept(tiny_bundle, prec
     backend = open_parts(tiny_bundle(precision)).backends["target"]
     prefix, tokens, parents = list(range(3, 32)), [40, 41, 42, 43, 44, 45], [-1, 0, 1, 0, 1, 3]
     expected = sequence_logits(backend, [*prefix, 40, 43, 45, 50], first=len(prefix))
-    rows = backend.verify(0, len(prefix), tokens, parents, [0, 3, 5])
+    rows = verify(backend, 0, len(prefix), tokens, parents, [0, 3, 5])
     assert np.array_equal([row.full() for row in rows], expected[:3])
-    backend.keep(0, len(prefix), [0, 3, 5])
+    keep(backend, 0, len(prefix), [0, 3, 5])
     assert np.array_equal(
-        backend.verify(0, len(prefix) + 3, [50], [-1], [0])[0].full(), expected[3]
+        verify(backend, 0, len(prefix) + 3, [50], [-1], [0])[0].full(), expected[3]
     )

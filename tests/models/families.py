@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from draftline.bundle.reference import sequence_logits
+from draftline.backends.reference_run import sequence_logits
 from heads.published import mimo_module
 from support.bundles import open_parts
 from support.tiny import LLAMA, edit_json, write_checkpoint

@@ -13,7 +13,7 @@ import pytest
 
 import draftline
 from draftline.api.loading import choose_settings
-from draftline.backends.cpu import session
+from draftline.backends.cpu import stock_backend
 from draftline.bundle.folder import open_bundle
 from draftline.bundle.manifest import FORMAT_VERSION
 from draftline.errors import BundleError, DeviceError, ExportError
@@ -246,7 +246,7 @@ def test_131072_positions_get_a_modest_default_and_must_fit(container, tmp_path,
     whole = export(tmp_path / "whole", source, max_context=131072, precision="fp32")
     container("0::/", "", {"memory.max": "2000000000"})
     assert draftline.load(whole, threads=1, max_context=1024).max_context == 1024
-    monkeypatch.setattr(session, "allocate", lambda *_, **__: pytest.fail("it allocated"))
+    monkeypatch.setattr(stock_backend, "allocate", lambda *_, **__: pytest.fail("it allocated"))
     with pytest.raises(
         DeviceError, match=r"131072 tokens need 2\.1 GB, but only 2\.0 GB.*would fit"
     ):

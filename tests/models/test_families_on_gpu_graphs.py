@@ -7,7 +7,8 @@ import os
 
 import pytest
 
-from draftline.bundle.reference import log_softmax, mean_kl, sequence_logits
+from draftline.backends.reference_run import sequence_logits
+from draftline.bundle.reference import log_softmax, mean_kl
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
 from models.families import FAMILIES, TOKENS, WINDOW
 from support.bundles import export

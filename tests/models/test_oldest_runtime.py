@@ -17,7 +17,7 @@ import sys, numpy as np
 from draftline.backends.onnx_runtime import ort
 from draftline.bundle.folder import open_bundle
 from draftline.api.loading import choose_settings, load_parts
-from draftline.bundle.reference import sequence_logits
+from draftline.backends.reference_run import sequence_logits
 assert ort.__version__ == "1.23.2"
 for folder in sys.argv[2:]:
     bundle, rows = open_bundle(folder), []

@@ -30,14 +30,20 @@ class SteeredBackend:
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
-    def prefill(self, *arguments):
-        self._begin_pass("prefill")
-        self._backend.prefill(*arguments)
-
-    def verify(self, slot, start, tokens, parents, wanted):
-        script = self._begin_pass("verify").get("script")
-        rows = self._backend.verify(slot, start, tokens, parents, wanted)
+    def forward(self, segments):
+        kind = "verify" if any(segment.wanted for segment in segments) else "prefill"
+        script = self._begin_pass(kind).get("script")
+        outputs = self._backend.forward(segments)
         if not script:
+            return outputs
+        return [
+            output._replace(logits=self._scripted(script, segment, output.logits))
+            for segment, output in zip(segments, outputs, strict=True)
+        ]
+
+    def _scripted(self, script, segment, rows):
+        _, start, _, parents, wanted, _ = segment
+        if not wanted:
             return rows
         self._origin = self._origin or start
         positions = []

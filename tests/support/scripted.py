@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from draftline.api.pipeline import Pipeline
+from draftline.backends.base import Output
 from draftline.backends.host_logits import HostLogits
-from draftline.cache.cached_model import CachedModel
-from draftline.engine.decoder import Decoder
+from draftline.engine.engine import Engine
+from draftline.planning.drafter import Session
 
 END = 256
 BYTE_VOCAB = 257
@@ -23,67 +24,107 @@ class Clock:
 
 
 class ScriptedBackend:
-    """`model` maps a whole sequence to logits. The cache holds tokens, so a row that was wrongly
-    kept or dropped changes the result, as it would on a device."""
+    """`model` maps a whole sequence to logits. The pages hold tokens, so a row that was wrongly
+    kept, shared or dropped changes the result, as it would on a device.
+
+    With a `page_size` it is paged, and otherwise it has a slot for each of `contexts`.
+    """
 
     description = "scripted"
-    prefill_chunk = 8
+    hidden_width = 0
 
-    def __init__(self, model, *, max_context=4096, max_rows=16, slots=1, trees=True, cost=None):
+    def __init__(
+        self,
+        model,
+        *,
+        max_context=4096,
+        max_rows=16,
+        contexts=1,
+        page_size=None,
+        prefill_chunk=8,
+        trees=True,
+        cost=None,
+    ):
         self.model = model
         self.vocab_size = len(model([0]))
-        self.max_context, self.max_rows, self.slots = max_context, max_rows, slots
+        self.max_context, self.max_rows, self.prefill_chunk = max_context, max_rows, prefill_chunk
+        self.is_paged, self.page_size = bool(page_size), page_size or max_context
+        self.page_count = int(contexts * -(-max_context // self.page_size))
         self.supports_trees = trees
         self.cost = cost or (lambda rows: 0.04 + 0.0005 * rows)
         self.clock = Clock()
-        self.cache = [[] for _ in range(slots)]
+        self.cache = [[None] * self.page_size for _ in range(self.page_count)]
         self.widths = []
+        """The rows of each pass that wanted logits."""
+        self.batches = []
+        """The segments of every pass."""
         self.prefilled = 0
 
-    def prefill(self, slot, start, tokens):
-        assert 0 < len(tokens) <= self.prefill_chunk
-        self._write(slot, start, tokens)
-        self.prefilled += len(tokens)
+    def forward(self, segments):
+        rows = sum(len(segment.tokens) for segment in segments)
+        if any(segment.wanted for segment in segments):
+            self.widths.append(rows)
+        self.batches.append(len(segments))
+        self.clock.now += self.cost(rows)
+        for segment in segments:  # all write before any reads, as in a layer of attention
+            self._check(segment)
+            self._write(segment.pages, segment.start, segment.tokens)
+            self.prefilled += 0 if segment.wanted else len(segment.tokens)
+        return [self._output(segment) for segment in segments]
 
-    def verify(self, slot, start, tokens, parents, wanted):
-        assert 0 < len(tokens) == len(parents) <= self.max_rows
-        assert self.supports_trees or list(parents) == list(range(-1, len(tokens) - 1))
-        self._write(slot, start, tokens)
-        self.widths.append(len(tokens))
-        paths = []
-        for row, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
-            assert -1 <= parent < row
-            paths.append([*(paths[parent] if parent >= 0 else self.cache[slot][:start]), token])
-        return [
-            HostLogits(np.array(self.model(paths[row]), np.float32), "target") for row in wanted
-        ]
+    def commit(self, pages, start, path):
+        rows = self._read(pages, start + path[-1] + 1)[start:]
+        self._write(pages, start, [rows[row] for row in path])
 
-    def keep(self, slot, start, path):
-        cache = self.cache[slot]
-        cache[start:] = [cache[start + row] for row in path]
+    def copy_page(self, source, to):
+        assert self.is_paged
+        self.cache[to] = list(self.cache[source])
 
     def close(self):
         pass
 
-    def _write(self, slot, start, tokens):
-        assert start <= len(self.cache[slot])
-        assert start + len(tokens) <= self.max_context
-        assert max(tokens) < self.vocab_size
-        self.cache[slot][start:] = tokens
-        self.clock.now += self.cost(len(tokens))
+    def _check(self, segment):
+        count = len(segment.tokens)
+        most = self.max_rows if segment.wanted else self.prefill_chunk
+        assert 0 < count == len(segment.parents)
+        assert count <= (max(most, self.prefill_chunk) if self.is_paged else most)
+        assert self.supports_trees or segment.is_chain
+        assert all(-1 <= parent < row for row, parent in enumerate(segment.parents))
+        assert segment.start + count <= self.max_context
+        assert max(segment.tokens) < self.vocab_size
+
+    def _output(self, segment):
+        start, paths = segment.start, []
+        text = self._read(segment.pages, start + len(segment.tokens))
+        assert None not in text
+        for token, parent in zip(text[start:], segment.parents, strict=True):
+            paths.append([*(paths[parent] if parent >= 0 else text[:start]), token])
+        rows = [np.array(self.model(paths[row]), np.float32) for row in segment.wanted]
+        return Output([HostLogits(row, "target") for row in rows], np.empty((len(paths), 0)))
+
+    def _read(self, pages, length):
+        text = []
+        for page in pages:
+            text += self.cache[page][: length - len(text)]
+        return text
+
+    def _write(self, pages, start, tokens):
+        for position, token in enumerate(tokens, start):
+            self.cache[pages[position // self.page_size]][position % self.page_size] = token
 
 
-class ScriptedDrafter:
+class ScriptedDrafter(Session):
     """Proposes the chain that `continuation(tokens)` gives."""
 
     name = "scripted"
+    pool = None
 
     def __init__(self, continuation, confidence=0.9):
         self._continuation = continuation
         self._confidence = confidence
 
-    def prefill(self, tokens):
-        yield
+    def open(self, tokens, target):
+        return self
 
     def frontier(self, tree):
         return [node for node in tree.open_nodes(self.name) if node is tree.root]
@@ -95,6 +136,7 @@ class ScriptedDrafter:
             node = node.children[token]
         if node is tree.root:
             tree.propose(node, self.name, {})
+        yield from ()
 
 
 def right_for(count, sequence, vocab_size=BYTE_VOCAB):
@@ -137,8 +179,24 @@ def byte_pipeline(target, drafters=()):
     """Each token below 256 is a byte of UTF-8, and prompts are token ids."""
     tokenizer = SimpleNamespace(
         encode_prompt=list,
+        encode=lambda text, **_: list(text.encode()),
         decode=lambda ids: bytes(token for token in ids if token < END).decode(errors="replace"),
         end_tokens={END},
     )
-    decoder = Decoder(CachedModel(target), drafters, target.clock)
-    return Pipeline(tokenizer, decoder, {"target": target})
+    return Pipeline(tokenizer, Engine(target, drafters, target.clock), {"target": target})
+
+
+def held_texts(pipeline):
+    """Each text that the target's pool says it has, which its pages must really hold."""
+    engine, texts = pipeline._engine, []
+
+    def visit(page, text):
+        if page.keys:
+            assert engine.target.cache[page.index][: len(page.keys)] == page.keys
+        for child in page.children:
+            visit(child, text + child.keys)
+        if text and not page.children:
+            texts.append(text)
+
+    visit(engine.pool.tree.root, [])
+    return texts

@@ -1,7 +1,7 @@
-"""The graph on Draftline's CPU operators: five nodes a layer, for chains and trees.
+"""The graph on Draftline's CPU operators: five nodes a layer, for chains, trees and batches.
 
 Its matrices are inputs, since the runtime repacks them at load. The graph's metadata says where
-each lies in the weights file.
+each lies in the weights file. So are its rotary tables, which lets the runtime raise the context.
 """
 
 import json
@@ -10,11 +10,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from draftline.bundle.kernel_format import KEY_BLOCK, MATRIX_TABLE_KEY, MAX_HEAD_DIM
+from draftline.bundle.kernel_format import MATRIX_TABLE_KEY, MAX_HEAD_DIM, PAGE, ROTATIONS_KEY
 from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.cpu_common import CpuLowering
-from draftline_export.lowerings.graph import Graph
+from draftline_export.lowerings.graph import Graph, Shape
 from draftline_export.models.layers import Activation, Attention, Network, Norm
+from draftline_export.models.rope import Rope
 from draftline_export.weights.store import Weights
 
 INT32, HALF = ir.DataType.INT32, ir.DataType.FLOAT16
@@ -32,6 +33,7 @@ def build_kernel_graph(model: Network, weights: Weights, max_context: int) -> Gr
         model.logits(lowering), "logits", ir.DataType.FLOAT, ["wanted", model.head.outputs]
     )
     graph.metadata[MATRIX_TABLE_KEY] = json.dumps(lowering.matrices)
+    graph.metadata[ROTATIONS_KEY] = json.dumps(lowering.rotations)
     return graph
 
 
@@ -39,6 +41,8 @@ class _KernelLowering(CpuLowering):
     def __init__(self, graph: Graph, model: Network, weights: Weights, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
         self.matrices: list[dict[str, Any]] = []
+        self.rotations: list[dict[str, Any]] = []
+        self._rotary_inputs: dict[Rope, list[ir.Value]] = {}
         self._blocks = model.blocks
 
     def linear(
@@ -83,7 +87,7 @@ class _KernelLowering(CpuLowering):
             "draftline::Attention" if attention.causal else "draftline::BlockAttention",
             qkv,
             *self._attention_inputs,
-            *(self._weights.rope(rope, self._max_context) if rope else (None, None)),
+            *(self._rotary_tables(rope) if rope else (None, None)),
             *(self._weights.gain(norm) if norm else None for norm in norms),
             epsilon=next((norm.epsilon for norm in norms if norm), 0.0),
             window=attention.window or 0,
@@ -92,13 +96,25 @@ class _KernelLowering(CpuLowering):
             scale=attention.scale,
         )
 
+    def _rotary_tables(self, rope: Rope) -> list[ir.Value]:
+        if rope not in self._rotary_inputs:
+            names = [f"{name}.{len(self.rotations)}" for name in ("cos", "sin")]
+            shape: Shape = ["positions", len(rope.frequencies)]
+            self._rotary_inputs[rope] = [
+                self._graph.input(name, ir.DataType.FLOAT, shape) for name in names
+            ]
+            self.rotations.append(
+                {"inputs": names, "frequencies": rope.frequencies, "magnitude": rope.magnitude}
+            )
+        return self._rotary_inputs[rope]
+
     @cached_property
-    def _attention_inputs(self) -> tuple[ir.Value, ...]:
+    def _attention_inputs(self) -> tuple[ir.Value | None, ...]:
         graph, attention = self._graph, self._blocks[0].attention
         heads = (len(self._blocks), attention.kv_heads)
         return (
-            graph.input("parents", INT32, ["rows"]),
-            graph.input("past", INT32, [1]),
-            graph.input("keys", HALF, [*heads, "key_blocks", attention.head_dim, KEY_BLOCK]),
+            graph.input("layout", INT32, ["layout"]),
+            None,  # format 1 had an input here
+            graph.input("keys", HALF, [*heads, "pages", attention.head_dim, PAGE]),
             graph.input("values", HALF, [*heads, "capacity", attention.head_dim]),
         )

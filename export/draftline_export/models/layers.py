@@ -124,6 +124,12 @@ class Architecture:
     def norms(self) -> list[Norm]:
         return [self.final_norm, *(norm for block in self.blocks for norm in block.norms)]
 
+    def positions_with(self, context: int) -> int:
+        """The most that it takes with the rotary frequencies of a bundle for `context`."""
+        ropes = (block.attention.rope for block in self.blocks)
+        switches = (rope.switch for rope in ropes if rope and rope.switch)
+        return min([self.max_positions, *(switch for switch in switches if switch >= context)])
+
     def final_states(self, ops: Lowering[V]) -> V:
         x = ops.embed(self.embedding, self.embedding_scale)
         ops.mark_residual(x, 0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftline.arrays import Floats
+from draftline.bundle.rotation import rotation_tables
 from draftline_export.checkpoints.config import Config
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -21,11 +22,7 @@ class Rope:
     """The length of text beyond which the model changes its frequencies, as LongRoPE does."""
 
     def tables(self, positions: int) -> tuple[Floats, Floats]:
-        """Cosines and sines, [positions, frequencies]. Angles round in float32, as in training."""
-        angles = np.outer(
-            np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32)
-        )
-        return np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude
+        return rotation_tables(self.frequencies, self.magnitude, positions)
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,7 @@ class FamilyRoute:
         self.job = job
         self._architecture = model = describe(job.source, job.max_context)
         self.max_positions = model.max_positions
-        ropes = (block.attention.rope for block in model.blocks)
-        switches = (rope.switch for rope in ropes if rope and rope.switch)
-        self.usual_positions = min([model.max_positions, *switches])
+        self.usual_positions = model.positions_with(0)
         if self.usual_positions < min(job.max_context or 0, self.max_positions):
             logger.warning(
                 "%s switches to LongRoPE's long factors beyond %d tokens. This bundle uses them "
@@ -49,7 +47,10 @@ class FamilyRoute:
     ) -> ModelInfo:
         job, architecture = self.job, self._architecture
         importance = Importance(architecture, checkpoint, job.text)
-        model = write_network(job, architecture, checkpoint, context, folder, progress, importance)
+        most = architecture.positions_with(context)
+        model = write_network(
+            job, architecture, checkpoint, context, most, folder, progress, importance
+        )
 
         task = progress.add_task(f"{job.role}: reference logits", total=None)
         tokens = job.reference_tokens(context, architecture.embedding.outputs)

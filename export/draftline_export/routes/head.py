@@ -104,8 +104,10 @@ class HeadRoute:
         self, job: ModelJob, head: Head, context: int, folder: Path, progress: Progress
     ) -> ModelInfo:
         info = self._describe(job.role, head, folder)
-        context += info.max_rows  # so that a pass fits after any text that the target holds
-        model = write_network(job, head, self._tensors, context, folder, progress)
+        # With room for a pass after any text that the target holds.
+        most = self._target.architecture.positions_with(context) + info.max_rows
+        context += info.max_rows
+        model = write_network(job, head, self._tensors, context, most, folder, progress)
 
         text, residuals = self._target.example
         states = [np.empty((len(text), 0), np.float32), *(residuals[tap] for tap in head.taps)]

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from draftline.bundle.folder import Bundle, describe_file
 from draftline.bundle.head_format import markov_role
-from draftline.bundle.manifest import MANIFEST_NAME
+from draftline.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.sources import Source
 from draftline_export.routes.family import FamilyRoute
@@ -45,7 +45,13 @@ def build_candidate(
         path.name: old.files[path.name] if path.name in kept else describe_file(path)
         for path in sorted(folder.iterdir())
     }
-    manifest = replace(old, draftline_version=version("draftline"), models=models, files=files)
+    manifest = replace(
+        old,
+        format_version=FORMAT_VERSION,
+        draftline_version=version("draftline"),
+        models=models,
+        files=files,
+    )
     (folder / MANIFEST_NAME).write_text(manifest.to_json())
     return Bundle(folder, manifest)
 

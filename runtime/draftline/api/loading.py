@@ -10,10 +10,9 @@ from draftline.backends.base import Backend
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle, open_bundle
 from draftline.drafters import create_drafters
-from draftline.drafters.target_states import RecordedTarget
-from draftline.engine.decoder import Decoder
+from draftline.engine.engine import Engine
 from draftline.errors import OptionError
-from draftline.inputs.validation import check_integer
+from draftline.inputs.validation import check_integer, check_size
 from draftline.system.machine import usable_cores
 from draftline.text.tokenizer import Tokenizer
 from draftline.text.vocabulary import Vocabulary
@@ -26,7 +25,7 @@ class Loaded:
     bundle: Bundle
     tokenizer: Tokenizer
     backends: dict[str, Backend]
-    decoder: Decoder
+    engine: Engine
     pipeline: Pipeline
     vocabulary: Vocabulary
 
@@ -36,17 +35,21 @@ def load(
     *,
     threads: int | None = None,
     max_context: int | None = None,
-    cache_slots: int = 1,
+    cache_slots: int | None = None,
     engine_cache: str | PathLike[str] | None = None,
+    cache_memory: int | str | None = None,
 ) -> Pipeline:
     """Loads a bundle's models, and allocates their caches.
 
     `threads` defaults to the cores that this process may use, and `max_context` to the bundle's.
-    Each of `cache_slots` keeps one conversation warm. `engine_cache` is the folder for engines
-    that a device builds.
+    All requests share one cache. Its size is `cache_slots` whole contexts, by default one, or
+    `cache_memory` in bytes or as in "2GB". `engine_cache` is the folder for engines that a device
+    builds.
     """
     opened = open_bundle(bundle)
-    settings = choose_settings(opened, threads, max_context, cache_slots, engine_cache)
+    settings = choose_settings(
+        opened, threads, max_context, cache_slots, engine_cache, cache_memory
+    )
     return load_parts(opened, settings).pipeline
 
 
@@ -54,20 +57,29 @@ def choose_settings(
     bundle: Bundle,
     threads: int | None = None,
     max_context: int | None = None,
-    cache_slots: int = 1,
+    cache_slots: int | None = None,
     engine_cache: str | PathLike[str] | None = None,
+    cache_memory: int | str | None = None,
 ) -> Settings:
-    exported = bundle.manifest.models["target"].max_context
-    context = exported if max_context is None else check_integer("max_context", max_context, 2)
-    if context > exported:
-        raise OptionError(
-            f"max_context {context} is above the bundle's {exported}; "
-            "export again with a larger --max-context"
-        )
+    target = bundle.manifest.models["target"]
+    context = target.max_context
+    if max_context is not None:
+        context = check_integer("max_context", max_context, 2)
+    if context > (most := target.longest_context(on_kernels=True)):
+        if target.max_positions:
+            cause = f"the {most} positions that this model takes; lower it"
+        else:
+            cause = f"the bundle's {most}; export again with a larger --max-context"
+        raise OptionError(f"max_context {context} is above {cause}", "max_context")
+    if cache_slots is not None and cache_memory is not None:
+        message = "cache_slots and cache_memory both set the cache's size; give only one"
+        raise OptionError(message, "cache_memory")
+    slots = 1 if cache_slots is None else check_integer("cache_slots", cache_slots, 1)
     return Settings(
         threads=usable_cores() if threads is None else check_integer("threads", threads, 1, 1024),
         max_context=context,
-        slots=check_integer("cache_slots", cache_slots, 1),
+        contexts=slots if cache_memory is None else None,
+        cache_memory=None if cache_memory is None else check_size("cache_memory", cache_memory),
         engine_cache=None if engine_cache is None else Path(engine_cache),
     )
 
@@ -75,9 +87,8 @@ def choose_settings(
 def load_parts(bundle: Bundle, settings: Settings) -> Loaded:
     tokenizer = Tokenizer(bundle)
     backends = open_backends(bundle, settings)
-    target = RecordedTarget(backends["target"], bundle.manifest.models["target"].taps)
-    decoder = Decoder(target, create_drafters(bundle, backends, target))
+    engine = Engine(backends["target"], create_drafters(bundle, backends))
     path = bundle.folder / bundle.manifest.text.tokenizer
     vocabulary = Vocabulary(path, backends["target"].vocab_size, tokenizer.end_tokens)
-    pipeline = Pipeline(tokenizer, decoder, backends, vocabulary)
-    return Loaded(bundle, tokenizer, backends, decoder, pipeline, vocabulary)
+    pipeline = Pipeline(tokenizer, engine, backends, vocabulary)
+    return Loaded(bundle, tokenizer, backends, engine, pipeline, vocabulary)

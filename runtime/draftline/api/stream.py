@@ -1,52 +1,34 @@
-"""A request in progress."""
+"""An answer in progress, as its caller sees it."""
 
-from collections.abc import Callable, Iterator
-from itertools import chain
-from time import perf_counter
+from collections.abc import Callable
 
-from draftline.api.turns import Turns
-from draftline.engine.loop import Loop
+from draftline.api.runner import Runner
 from draftline.engine.results import Chunk, Result
+from draftline.engine.sequence import Sequence
 from draftline.engine.stats import Stats
 from draftline.errors import DraftlineError
 
 
 class Stream:
-    """An iterator of chunks, one for each token. It works only while it is being read."""
+    """An iterator of chunks, one for each token. It starts when it is first read."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        seed: int,
-        with_logprobs: bool,
-        turns: Turns,
-        check_open: Callable[[], None],
-    ) -> None:
-        self._loop = loop
-        self._answer = loop.answer
-        self._seed = seed
-        self._with_logprobs = with_logprobs
-        self._turns = turns
-        self._check_open = check_open
-        self._closed = False
+    def __init__(self, sequence: Sequence, runner: Runner) -> None:
+        self._sequence = sequence
+        self._runner = runner
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> Chunk:
-        answer = self._answer
-        if not (answer.unread or answer.finish_reason or self._closed):
-            try:
-                with self._turns.take(self):
-                    self._advance()
-            except BaseException:
-                self.close()
-                raise
-            if answer.finish_reason or self._closed:
-                self._turns.give_up(self)
-        if self._closed or not answer.unread:
-            raise StopIteration
-        return answer.unread.popleft()
+        try:
+            if not self._is_ready():
+                self._runner.wait(self._sequence, self._is_ready)
+        except BaseException:
+            self.close()
+            raise
+        if chunk := self._take():
+            return chunk
+        raise StopIteration
 
     def __enter__(self) -> "Stream":
         return self
@@ -54,50 +36,75 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        self.close()
+
     def close(self) -> None:
-        """Cancels the request, from any thread, within a round or a prefill chunk."""
-        self._closed = True
-        self._turns.give_up(self)
+        """Cancels the request, from any thread. No later pass works for it."""
+        self._sequence.is_cancelled = True
 
     @property
     def result(self) -> Result:
-        answer = self._answer
-        if not (answer.finish_reason or self._closed):
+        if not (self._sequence.has_ended or self._sequence.is_cancelled):
             raise DraftlineError("a stream has no result until it is read to its end, or closed")
-        chunks = answer.chunks
-        return Result(
-            text="".join(chunk.text for chunk in chunks),
-            token_ids=[chunk.token_id for chunk in chunks],
-            finish_reason=answer.finish_reason or "cancelled",
-            seed=self._seed,
-            logprobs=[c.logprob for c in chunks if c.logprob] if self._with_logprobs else None,
-            stats=answer.stats,
-        )
+        return self._sequence.result()
 
-    def _advance(self) -> None:
-        self._check_open()
-        stats, began = self._answer.stats, perf_counter()
-        first = not stats.rounds
-        prefix = self._answer.tokens[:-1]
-        # After the first round there is work here only if another request took the cache.
-        if not self._closed and (first or self._loop.target.tokens != prefix):
-            if first:
-                stats.cached_tokens = self._loop.target.rewind(prefix)
-            drafters = (drafter.prefill(prefix) for drafter in self._loop.drafters)
-            for _ in chain(self._loop.target.prefill(prefix), *drafters):
-                if self._closed:
-                    break
-            stats.prefill_seconds += perf_counter() - began
-        if not self._closed:
-            self._loop.run_round()
-            if first:
-                stats.first_token_seconds = perf_counter() - began
+    def _is_ready(self) -> bool:
+        sequence = self._sequence
+        return sequence.is_cancelled or sequence.chunks_read < sequence.chunks_published
+
+    def _take(self) -> Chunk | None:
+        """None at the end. An error comes after the chunks that were written before it."""
+        sequence = self._sequence
+        if sequence.is_cancelled:
+            return None
+        if sequence.chunks_read < sequence.chunks_published:
+            sequence.chunks_read += 1
+            return sequence.answer.chunks[sequence.chunks_read - 1]
+        if sequence.error:
+            self.close()
+            raise sequence.error
+        return None
 
 
-def by_round(stream: Stream) -> Iterator[tuple[list[Chunk], Stats]]:
-    """Each round's chunks together, and the statistics so far, which the next round changes."""
-    answer = stream._answer
-    for first in stream:
-        chunks = [first, *answer.unread]
-        answer.unread.clear()
-        yield chunks, answer.stats
+class AsyncStream(Stream):
+    """For `async for`. Cancelling the task that reads it cancels the request."""
+
+    def __aiter__(self) -> "AsyncStream":
+        return self
+
+    async def __anext__(self) -> Chunk:
+        try:
+            if not self._is_ready():
+                await self._runner.wait_async(self._sequence, self._is_ready)
+        except BaseException:
+            self.close()
+            raise
+        if chunk := self._take():
+            return chunk
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> "AsyncStream":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+
+def follow(
+    stream: Stream, on_round: Callable[[list[Chunk], Stats], None], on_end: Callable[[], None]
+) -> Sequence:
+    """Runs a stream to its end with no reader, for the service. The engine's thread calls back."""
+    sequence = stream._sequence
+
+    def pass_on() -> bool:
+        if chunks := sequence.answer.chunks[sequence.chunks_read : sequence.chunks_published]:
+            sequence.chunks_read += len(chunks)
+            on_round(chunks, sequence.stats)
+        return False
+
+    stream._runner.watch(sequence, pass_on, on_end)
+    return sequence

@@ -1,13 +1,13 @@
 """The interface between decoding and a device."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from draftline.arrays import Floats, Ids
 
 
 class Logits(Protocol):
-    """One row of a pass's result, valid until the backend's next pass.
+    """One row of a pass's result. On a GPU, it is valid until the backend's next segment.
 
     Reading a row that holds NaN or infinity raises NumericalError.
     """
@@ -21,46 +21,72 @@ class Logits(Protocol):
         """The whole row, which the caller must not change. On a GPU it costs a copy."""
 
 
-class Backend(Protocol):
-    """One model on one device, with a fixed set of cache slots.
+class Segment(NamedTuple):
+    """One sequence's share of a pass: a chunk of its prompt, a chain or a tree.
 
-    A pass attends to a slot's first `start` positions and writes its own rows after them, so
+    It attends to the first `start` positions of its pages, and writes its own rows after them. So
     passing a smaller `start` is the whole of a rollback.
     """
 
-    description: str
-    vocab_size: int
-    max_context: int
-    slots: int
-    prefill_chunk: int
-    """The most tokens that `prefill` takes."""
-    max_rows: int
-    """The most tokens that `verify` takes."""
-    supports_trees: bool
-    states: Floats
-    """A head's inputs, which the caller fills before a pass, a row for each token."""
-    hidden: Floats
-    """The states that the last pass returned, a row for each token. Often it has no columns."""
+    pages: Sequence[int]
+    start: int
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    """Each row's: an earlier row, or -1."""
+    wanted: Sequence[int] = ()
+    """The rows that need logits."""
+    states: Floats | None = None
+    """A head's inputs, a row for each token."""
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> None: ...
-
-    def verify(
-        self,
-        slot: int,
+    @classmethod
+    def chain(
+        cls,
+        pages: Sequence[int],
         start: int,
         tokens: Sequence[int],
-        parents: Sequence[int],
-        wanted: Sequence[int],
-    ) -> Sequence[Logits]:
-        """Runs a tree, and returns the `wanted` rows. A parent is an earlier row, or -1."""
+        wanted: Sequence[int] = (),
+        states: Floats | None = None,
+    ) -> "Segment":
+        return cls(pages, start, tokens, range(-1, len(tokens) - 1), wanted, states)
 
-    def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
-        """Makes these rows of the last pass the positions from `start` on."""
+    @property
+    def is_chain(self) -> bool:
+        return all(parent == row - 1 for row, parent in enumerate(self.parents))
+
+
+class Output(NamedTuple):
+    logits: Sequence[Logits]
+    """Of the wanted rows."""
+    hidden: Floats
+    """The states that the graph returns, a row for each token. Often it has no columns."""
+
+
+class Backend(Protocol):
+    """One model on one device, and the pages of its cache. It keeps no request's state."""
+
+    description: str
+    vocab_size: int
+    hidden_width: int
+    max_context: int
+    page_count: int
+    is_paged: bool
+    """Whether pages are small, and one pass reads the weights once for all its segments."""
+    prefill_chunk: int
+    """The most rows in a segment that wants no logits."""
+    max_rows: int
+    """The most rows in one that does, unless the backend is paged."""
+    supports_trees: bool
+
+    @property
+    def page_size(self) -> int: ...
+
+    def forward(self, segments: Sequence[Segment]) -> list[Output]:
+        """Running a segment again does no harm, so a failed pass can be retried."""
+
+    def commit(self, pages: Sequence[int], start: int, path: Sequence[int]) -> None:
+        """Makes these rows of a segment that has just run the positions from `start` on."""
+
+    def copy_page(self, source: int, to: int) -> None:
+        """Only where `is_paged`."""
 
     def close(self) -> None: ...
-
-
-def require_chain(tokens: Sequence[int], parents: Sequence[int]) -> None:
-    """For a backend that doesn't support trees, and would otherwise run one as a chain."""
-    if list(parents) != list(range(-1, len(tokens) - 1)):
-        raise ValueError("this backend verifies chains only")

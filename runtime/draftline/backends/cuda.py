@@ -1,6 +1,5 @@
 """The `cuda` device: ONNX Runtime's CUDA provider, with the caches bound on the GPU."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -9,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.arrays import Floats
-from draftline.backends.base import Backend, Logits, require_chain
+from draftline.backends.base import Backend, Output, Segment
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.format import WINDOW_KEY, cache_names, top_count, updated
 from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.gpu.validation import validate
-from draftline.backends.memory import check_gpu_memory
+from draftline.backends.memory import fit_gpu_cache, log_cache
 from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.backends.settings import Settings
+from draftline.backends.slots import SlotBackend
 from draftline.bundle.folder import Bundle
 from draftline.bundle.head_format import STATES_IN, STATES_OUT
 from draftline.errors import DeviceError
@@ -28,7 +28,8 @@ _ERRORS_ONLY = 3  # a provider that fails to load says why only in the log
 def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
     gpu = Gpu()
     require_provider()
-    check_gpu_memory(bundle, settings, gpu.available_memory())
+    settings = fit_gpu_cache(bundle, settings, gpu.available_memory())
+    log_cache(settings)
     ort.preload_dlls()  # CUDA and cuDNN, where pip installed them
     backends: dict[str, Backend] = {}
     with ExitStack() as on_failure:
@@ -48,10 +49,10 @@ def require_provider() -> None:
         )
 
 
-class CudaBackend:
+class CudaBackend(SlotBackend):
+    """It takes no trees: they need an attention bias, which turns off the fused kernels."""
+
     prefill_chunk = 256
-    # A tree needs an attention bias, which turns off the fused attention kernels.
-    supports_trees = False
 
     def __init__(self, bundle: Bundle, role: str, settings: Settings, gpu_name: str) -> None:
         model = bundle.manifest.models[role]
@@ -60,13 +61,11 @@ class CudaBackend:
         self.vocab_size = model.vocab_size
         self.max_context = settings.context_of(model)
         self.max_rows = model.max_rows(bundle.manifest.max_draft)
-        self.slots = settings.slots
+        self.page_count = settings.slots
+        self.hidden_width = model.states_out
         self._session = _open_session(str(bundle.folder / model.graphs["cuda"].file))
         self._inputs = model.graphs["cuda"].inputs
 
-        longest = max(self.max_rows, self.prefill_chunk)
-        self.states: Floats = np.zeros((longest, model.states_in), np.float32)
-        self.hidden: Floats = np.zeros((longest, model.states_out), np.float32)
         self._positions = np.arange(self.max_context, dtype=np.int64)[None]
         summary = (self.max_rows, top_count(self.vocab_size))
         self._summary: dict[str, NDArray[Any]] = {
@@ -75,7 +74,7 @@ class CudaBackend:
             "log_sum_exp": np.zeros((self.max_rows, 1), np.float32),
         }
         self._caches: list[Any] = []
-        self._bindings = [self._session.io_binding() for _ in range(self.slots)]
+        self._bindings = [self._session.io_binding() for _ in range(self.page_count)]
         empty = np.zeros((1, model.kv_heads, self.max_context, model.head_dim), np.float16)
         names = [name for layer in range(model.layers) for name in cache_names(layer)]
         with reporting_failures(f"allocate the {role} model's buffers"):
@@ -89,20 +88,15 @@ class CudaBackend:
                     binding.bind_ortvalue_input(name, self._caches[-1])
                     binding.bind_ortvalue_output(updated(name), self._caches[-1])
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> None:
-        self._run(slot, start, tokens, [0])
+    def close(self) -> None:
+        for held in (self._bindings, self._caches, self._logits):
+            held.clear()
+        self._session = None
 
-    def verify(
-        self,
-        slot: int,
-        start: int,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        wanted: Sequence[int],
-    ) -> Sequence[Logits]:
-        require_chain(tokens, parents)
-        count = len(wanted)
-        whole = cache(self._run(slot, start, tokens, wanted if count else [0]).numpy)
+    def _run(self, slot: int, segment: Segment) -> Output:
+        count = len(segment.wanted)
+        hidden = np.empty((len(segment.tokens), self.hidden_width), np.float32)
+        whole = cache(self._launch(slot, segment, hidden).numpy)
 
         def fetch_row(row: int) -> Floats:
             with reporting_failures(f"read the {self._role} model's logits"):
@@ -113,30 +107,24 @@ class CudaBackend:
         summary = PassSummary(
             ids.astype(np.intp), logits.copy(), totals.ravel().tolist(), fetch_row, self._role
         )
-        return summary.rows(range(count))
+        return Output(summary.rows(range(count)), hidden)
 
-    def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
-        """A chain's rows are already in place."""
-
-    def close(self) -> None:
-        for held in (self._bindings, self._caches, self._logits):
-            held.clear()
-        self._session = None
-
-    def _run(self, slot: int, start: int, tokens: Sequence[int], wanted: Sequence[int]) -> Any:
-        """Returns the logits, which are still on the device."""
+    def _launch(self, slot: int, segment: Segment, hidden: Floats) -> Any:
+        """Fills `hidden`, and returns the logits, which are still on the device."""
+        tokens, start, wanted = segment.tokens, segment.start, segment.wanted or [0]
         binding, end, count = self._bindings[slot], start + len(tokens), len(wanted)
-        inputs = {
+        inputs: dict[str, NDArray[Any]] = {
             "tokens": np.array(tokens, np.int32),
             "wanted": np.array(wanted, np.int32),
             "positions": self._positions[:, start:end],
             "last": np.array([end - 1], np.int32),
             "length": np.array(end, np.int32),
-            STATES_IN: self.states[: len(tokens)],
         }
+        if segment.states is not None:
+            inputs[STATES_IN] = np.ascontiguousarray(segment.states, np.float32)
         outputs = {name: array[:count] for name, array in self._summary.items()}
-        if self.hidden.size:
-            outputs[STATES_OUT] = self.hidden[: len(tokens)]
+        if hidden.size:
+            outputs[STATES_OUT] = hidden
         with reporting_failures(f"run the {self._role} model"):
             for name, array in inputs.items():
                 if name in self._inputs:  # a head may have no cache

@@ -1,48 +1,98 @@
-"""Refuses a configuration that can't fit, before anything is allocated."""
+"""Sizes the cache, and refuses a configuration that can't fit, before anything is allocated."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle
-from draftline.errors import DeviceError
+from draftline.bundle.kernel_format import PAGE
+from draftline.errors import DeviceError, OptionError
 from draftline.system.machine import format_bytes
 
-_CONTEXT_STEP = 32
 _STATE_BYTES = 4
 # An allowance for execution contexts, CUDA graphs and the libraries' kernels.
 _GPU_RESERVE = 400_000_000
+# A cache of no stated size takes this share of the spare memory, up to so many contexts.
+_SPARE_SHARE = 0.25
+_MOST_PAGED_CONTEXTS, _MOST_SLOTS = 16, 4
+
+logger = logging.getLogger("draftline")
 
 
-def check_gpu_memory(bundle: Bundle, settings: Settings, available: int, overhead: int = 0) -> None:
+def fit_gpu_cache(
+    bundle: Bundle, settings: Settings, available: int, overhead: int = 0
+) -> Settings:
     """`overhead` is what the engines are known to need beside their weights."""
     float16 = dict.fromkeys(bundle.manifest.models, 2)
-    check_memory(bundle, settings, float16, available, _GPU_RESERVE + overhead)
+    return fit_cache(bundle, settings, float16, available, working=_GPU_RESERVE + overhead)
 
 
-def check_memory(
+def fit_cache(
     bundle: Bundle,
     settings: Settings,
-    cache_value_bytes: Mapping[str, int],
+    value_bytes: Mapping[str, int],
     available: int | None,
+    *,
     working: int = 0,
-) -> None:
-    """`cache_value_bytes` is the size of one cached number, for each model's role."""
-    models = bundle.manifest.models
+    on_kernels: Collection[str] = (),
+) -> Settings:
+    """The settings with their `contexts`. `value_bytes` is a cached number's size, by role."""
+    models, is_paged = bundle.manifest.models, "target" in on_kernels
+    if settings.max_context > (most := models["target"].longest_context(on_kernels=is_paged)):
+        raise OptionError(
+            f"max_context {settings.max_context} is above the bundle's {most}, and only "
+            "Draftline's kernels can raise it; export again with a larger --max-context",
+            "max_context",
+        )
     weights = sum(bundle.manifest.files[model.weights].bytes for model in models.values())
     per_position = {
-        role: 2 * m.layers * m.kv_heads * m.head_dim * cache_value_bytes[role] * settings.slots
+        role: 2 * m.layers * m.kv_heads * m.head_dim * value_bytes[role]
         for role, m in models.items()
     }
-    per_position["target"] += _STATE_BYTES * models["target"].states_out * settings.slots
-    caches = sum(per_position[role] * settings.context_of(m) for role, m in models.items())
-    if available is None or weights + working + caches <= available:
-        return
-    spare = available - weights - working
-    fitting = spare // sum(per_position.values()) // _CONTEXT_STEP * _CONTEXT_STEP
-    remedy = f"a max_context of {fitting} would fit" if fitting > 0 else "use a lower precision"
-    passes = f", running them needs {format_bytes(working)}," if working else ""
-    raise DeviceError(
-        f"the weights need {format_bytes(weights)}{passes} and {settings.slots} cache slot(s) of "
-        f"{settings.max_context} tokens need {format_bytes(caches)}, but only "
-        f"{format_bytes(available)} is available; {remedy}"
+    per_position["target"] += _STATE_BYTES * models["target"].states_out
+    per_context = sum(
+        per_position[role] * _whole_pages(settings.context_of(m, on_kernels=role in on_kernels))
+        for role, m in models.items()
     )
+    spare = None if available is None else available - weights - working
+    contexts = settings.contexts or _choose_contexts(settings, per_context, spare, is_paged)
+    caches, tokens = int(contexts * per_context), int(contexts * settings.max_context)
+    if spare is not None and caches > spare:
+        fitting = int(spare / contexts) // sum(per_position.values()) // PAGE * PAGE
+        remedy = f"a max_context of {fitting} would fit" if fitting > 0 else "use a lower precision"
+        if settings.cache_memory and spare > 0:
+            remedy = f"a cache_memory of {format_bytes(spare)} is the most that fits"
+        passes = f", running them needs {format_bytes(working)}," if working else ""
+        raise DeviceError(
+            f"the weights need {format_bytes(weights)}{passes} and the caches for {tokens} tokens "
+            f"need {format_bytes(caches)}, but only {format_bytes(spare + weights + working)} is "
+            f"available; {remedy}"
+        )
+    return replace(settings, contexts=contexts, cache_memory=caches)
+
+
+def log_cache(settings: Settings) -> None:
+    logger.info(
+        "the cache takes up to %s, and holds %d tokens in all",
+        format_bytes(settings.cache_memory or 0),
+        (settings.contexts or 1) * settings.max_context,
+    )
+
+
+def _choose_contexts(settings: Settings, per_context: int, spare: int | None, paged: bool) -> float:
+    if settings.cache_memory is None:
+        most = _MOST_PAGED_CONTEXTS if paged else _MOST_SLOTS
+        contexts = min(max(_SPARE_SHARE * (spare or 0) / per_context, 1), most)
+    elif (contexts := settings.cache_memory / per_context) < 1:
+        raise OptionError(
+            f"cache_memory is {format_bytes(settings.cache_memory)}, and one context of "
+            f"{settings.max_context} tokens needs {format_bytes(per_context)}; raise it, or lower "
+            "max_context",
+            "cache_memory",
+        )
+    return contexts if paged else int(contexts)
+
+
+def _whole_pages(positions: int) -> int:
+    return positions + -positions % PAGE

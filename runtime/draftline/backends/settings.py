@@ -10,9 +10,16 @@ from draftline.bundle.manifest import ModelInfo
 class Settings:
     threads: int
     max_context: int
-    slots: int
+    contexts: float | None = 1
+    """The cache's size, in whole contexts. None until `fit_cache` has chosen it."""
+    cache_memory: int | None = None
+    """The bytes from which it is chosen. Without them, the free memory decides."""
     engine_cache: Path | None = None
 
-    def context_of(self, model: ModelInfo) -> int:
+    @property
+    def slots(self) -> int:
+        return int(self.contexts or 1)
+
+    def context_of(self, model: ModelInfo, *, on_kernels: bool = False) -> int:
         room = model.head.max_rows if model.head else 0  # a head's pass follows the whole text
-        return min(self.max_context + room, model.max_context)
+        return min(self.max_context + room, model.longest_context(on_kernels=on_kernels))

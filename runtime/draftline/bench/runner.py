@@ -1,13 +1,12 @@
 """Runs every mode on each prompt in turn, so that a slow minute hits them all alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, runtime_checkable
 
 from draftline.api.loading import Loaded
-from draftline.backends.base import Backend
 from draftline.bench.power import find_power_meter
 from draftline.engine.results import Result
 from draftline.engine.stats import Stats
@@ -57,52 +56,56 @@ class Benchmark:
         """Refuses any prompt that won't run, and then pays each mode's first-call costs."""
         for entry in prompts:
             try:
-                self._loaded.pipeline.stream(self._encode(entry), self.modes[BASELINE]).close()
+                self._loaded.pipeline.stream(self.encode(entry), self.modes[BASELINE]).close()
             except PromptError as error:
                 raise PromptError(f"the prompt on line {entry.line}: {error}") from error
-        for mode, options in self.modes.items():
-            short = replace(options, max_tokens=_WARM_UP_TOKENS)
-            self._generate(self._encode(prompts[0])[-_WARM_UP_TOKENS:], mode, short)
+        for mode in self.modes:
+            with self.generator(mode) as generate:
+                generate(self.encode(prompts[0])[-_WARM_UP_TOKENS:], max_tokens=_WARM_UP_TOKENS)
 
     def measure(self, entry: PromptEntry, turn: int) -> list[Run]:
-        """`turn` rotates the order, so that no mode always follows the prefill."""
-        tokens, names = self._encode(entry), list(self.modes)
-        order = names[turn % len(names) :] + names[: turn % len(names)]
+        tokens = self.encode(entry)
         results: dict[str, Result] = {}
         joules: dict[str, float] = {}
-        for mode in order:
-            generate = partial(self._generate, tokens, mode, self.modes[mode])
-            if self.meter:
-                results[mode], watts = self.meter.measure(generate)
-                joules[mode] = watts * results[mode].stats.decode_seconds
-            else:
-                results[mode] = generate()
+        for mode in self.modes_in_order(turn):
+            with self.generator(mode) as generate:
+                if self.meter:
+                    results[mode], watts = self.meter.measure(partial(generate, tokens))
+                    joules[mode] = watts * results[mode].stats.decode_seconds
+                else:
+                    results[mode] = generate(tokens)
         exact = results.get("none", results[BASELINE]).token_ids
         runs = []
-        for mode in names:
-            promised = self._comparable and mode not in (BASELINE, "none")
-            same = results[mode].token_ids == exact if promised else None
+        for mode in self.modes:
+            same = results[mode].token_ids == exact if self.is_promised(mode) else None
             stats = results[mode].stats
             runs.append(Run(entry.line, entry.task, mode, stats, same, joules.get(mode)))
         return runs
 
-    def _encode(self, entry: PromptEntry) -> list[int]:
+    def modes_in_order(self, turn: int) -> list[str]:
+        """Rotated, so that no mode always comes first."""
+        names = list(self.modes)
+        return names[turn % len(names) :] + names[: turn % len(names)]
+
+    def is_promised(self, mode: str) -> bool:
+        """Whether it must give the ids of `drafter="none"`."""
+        return self._comparable and mode not in (BASELINE, "none")
+
+    def forget_texts(self) -> None:
+        self._loaded.engine.forget_texts()
+
+    def encode(self, entry: PromptEntry) -> list[int]:
         prompt = entry.text if self._raw else [{"role": "user", "content": entry.text}]
-        return self._loaded.tokenizer.encode_prompt(prompt)
+        return self._loaded.pipeline.tokenize(prompt)
 
-    def _generate(self, tokens: list[int], mode: str, options: Options) -> Result:
-        with _padding(self._target, mode != BASELINE):
-            return self._loaded.pipeline.generate(tokens, options)
-
-
-@contextmanager
-def _padding(backend: Backend, enabled: bool) -> Iterator[None]:
-    """The baseline is the fastest plain decoding, without the padding that keeps stock exact."""
-    if enabled or not isinstance(backend, _Padding):
-        yield
-        return
-    backend.pads_passes = False
-    try:
-        yield
-    finally:
-        backend.pads_passes = True
+    @contextmanager
+    def generator(self, mode: str) -> Iterator[Callable[..., Result]]:
+        """The baseline is the fastest plain decoding: it drops the padding that stock needs."""
+        target = self._target
+        if isinstance(target, _Padding):
+            target.pads_passes = mode != BASELINE
+        try:
+            yield partial(self._loaded.pipeline.generate, options=self.modes[mode])
+        finally:
+            if isinstance(target, _Padding):
+                target.pads_passes = True

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from draftline.bundle.head_format import KINDS
 from draftline.errors import BundleError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 _SIZES = ("vocab_size", "max_context")
 _HEAD_SIZES = ("depth", "max_rows")
@@ -66,6 +66,11 @@ class ModelInfo:
     states_in: int = 0
     states_out: int = 0
     head: HeadInfo | None = None
+    max_positions: int = 0
+    """The context that its kernel graph can be given at load. Format 1 has none."""
+
+    def longest_context(self, *, on_kernels: bool) -> int:
+        return max(self.max_context, self.max_positions) if on_kernels else self.max_context
 
     def max_rows(self, max_draft: int) -> int:
         return self.head.max_rows if self.head else max_draft + 1

@@ -7,7 +7,6 @@ from zipfile import BadZipFile
 import numpy as np
 
 from draftline.arrays import Floats, Ids
-from draftline.backends.base import Backend
 from draftline.errors import BundleError
 
 TOP_TOKENS = 64
@@ -50,49 +49,16 @@ class Reference:
     def write(self, path: Path) -> None:
         np.savez(path, **{name: array for name, array in vars(self).items() if array is not None})
 
-    def distance_of(self, backend: Backend, *, winding: bool = False) -> Distance:
-        """The tokens outside the reference's best count as one, so this KL is a lower bound.
-
-        `winding` takes the backend's other paths: it prefills a part, and runs the rest as trees.
-        """
-        end = min(len(self.tokens), backend.max_context)
-        tokens = self.tokens[:end].tolist()
-        if self.states is not None:
-            backend.states[:end] = self.states
-            return self.distance_from(sequence_logits(backend, tokens))
-        first, decoys = end // 4 if winding else 0, winding and backend.supports_trees
-        return self.distance_from(sequence_logits(backend, tokens, first, decoys=decoys), first)
-
     def distance_from(self, logits: Floats, first: int = 0) -> Distance:
-        """`logits` are those after the tokens from `first` on."""
+        """`logits` are those after the tokens from `first` on.
+
+        The tokens outside the reference's best count as one, so this KL is a lower bound.
+        """
         logprobs, end = log_softmax(logits), first + len(logits)
         ids, expected = self.top_ids[first:end], self.top_logprobs[first:end]
         actual = np.take_along_axis(logprobs, ids, axis=1)
         kl = mean_kl(_with_rest(expected), _with_rest(actual))
         return Distance(kl, float(np.mean(logprobs.argmax(axis=1) == ids[:, 0])), end - first)
-
-
-def sequence_logits(
-    backend: Backend, tokens: list[int], first: int = 0, *, decoys: bool = False
-) -> Floats:
-    """The logits after each of tokens[first:]. It overwrites slot 0.
-
-    With `decoys`, each pass is a tree whose first branch is wrong, so that its rows must move.
-    """
-    for start in range(0, first, backend.prefill_chunk):
-        backend.prefill(0, start, tokens[start : min(start + backend.prefill_chunk, first)])
-    rows: list[Floats] = []
-    step = backend.max_rows - decoys
-    for start in range(first, len(tokens), step):
-        chain = tokens[start : start + step]
-        decoy = tokens[:1] if decoys and start + len(chain) < backend.max_context else []
-        path = range(len(decoy), len(decoy) + len(chain))
-        parents = [-1] * len(decoy) + [-1, *path[:-1]]
-        rows += [
-            row.full().copy() for row in backend.verify(0, start, decoy + chain, parents, path)
-        ]
-        backend.keep(0, start, path)
-    return np.stack(rows)
 
 
 def log_softmax(logits: Floats) -> Floats:

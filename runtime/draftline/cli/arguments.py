@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from draftline.api.loading import Loaded, choose_settings, load_parts
 from draftline.bundle.folder import open_bundle
@@ -16,29 +16,40 @@ def add_bundle_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine-cache", metavar="DIR", help="the folder for engines that a device builds")
 
 
-def load_bundle(arguments: argparse.Namespace, cache_slots: int = 1) -> Loaded:
+def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands that run many requests at once."""
+    add = parser.add_argument_group(
+        "cache", "by default, a quarter of the free memory"
+    ).add_argument
+    add("--cache-memory", metavar="SIZE", help="for all requests together, such as 2GB")
+    add("--cache-slots", type=int, metavar="N", help="the same, in whole contexts")
+
+
+def load_bundle(arguments: argparse.Namespace, *, for_many: bool = False) -> Loaded:
     bundle = open_bundle(arguments.bundle)
+    slots, memory = (getattr(arguments, name, None) for name in ("cache_slots", "cache_memory"))
     settings = choose_settings(
-        bundle, arguments.threads, arguments.max_context, cache_slots, arguments.engine_cache
+        bundle, arguments.threads, arguments.max_context, slots, arguments.engine_cache, memory
     )
+    if for_many and slots is None:
+        settings = replace(settings, contexts=None)
     return load_parts(bundle, settings)
 
 
 def add_option_arguments(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
-    add = parser.add_argument_group("sampling").add_argument
-    add("--max-tokens", type=int, default=max_tokens, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample among the likeliest that sum to P")
-    add("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1, against any seen token")
-    add("--presence-penalty", type=float, metavar="X", help="against tokens in the answer")
-    add("--frequency-penalty", type=float, metavar="X", help="the same, for each occurrence")
+    add = parser.add_argument_group("options").add_argument
+    for option in fields(Options):
+        if flag := option.metadata["flag"]:
+            name, action = option.name.replace("_", "-"), "append" if flag.repeats else "store"
+            add(
+                f"--{name}",
+                action=action,
+                type=flag.parse,
+                metavar=flag.placeholder,
+                help=flag.help,
+            )
+    parser.set_defaults(max_tokens=max_tokens)
     add("--logit-bias", type=_bias, action="append", metavar="ID=X", help="may be repeated")
-    add("--seed", type=int, metavar="S", help="default: a random one")
-    add("--stop", action="append", metavar="TEXT", help="end before TEXT; may be repeated")
-    add = parser.add_argument_group("speculation").add_argument
-    add("--draft-length", type=int, metavar="K", help="fix K; default: planned each round")
     add("--acceptance", choices=ACCEPTANCE_RULES, help="default: coupled")
 
 

@@ -37,8 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
                     raise
                 print(f"error: {error}; /clear starts over", file=sys.stderr)
                 continue
-            with suppress(*[KeyboardInterrupt] * interactive):
+            try:
                 printer.show(stream)
+            except KeyboardInterrupt:
+                if not interactive:  # at a keyboard, Ctrl-C stops only the answer
+                    raise
             history = [*messages, {"role": "assistant", "content": stream.result.text}]
     return 0
 

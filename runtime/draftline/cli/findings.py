@@ -7,13 +7,13 @@ import numpy as np
 
 from draftline.api.loading import Loaded
 from draftline.arrays import Floats
+from draftline.backends.reference_run import distance_of, sequence_logits
 from draftline.bundle.reference import (
     KL_LIMITS,
     Distance,
     Reference,
     log_softmax,
     mean_kl,
-    sequence_logits,
 )
 from draftline.inputs.options import Options
 from draftline.sampling.noise import gumbel_noise
@@ -49,7 +49,7 @@ def check_references(loaded: Loaded) -> Iterator[Finding]:
     for role, backend in loaded.backends.items():
         model = loaded.bundle.manifest.models[role]
         reference = Reference.read(loaded.bundle.folder / model.reference.file)
-        distance = reference.distance_of(backend)
+        distance = distance_of(backend, reference)
         yield _judge(f"{role} against its reference logits", distance, model.precision)
 
 
@@ -87,7 +87,7 @@ def check_source(loaded: Loaded, source_logits: Callable[[list[int]], Floats]) -
     """Compares whole distributions, on text that the bundle generates."""
     prompts = [_encode(loaded, text) for text in _PROMPTS]
     answers = [loaded.pipeline.generate(prompt, max_tokens=128).token_ids for prompt in prompts]
-    loaded.decoder.target.clear()  # the passes below bypass its record of the cache
+    loaded.engine.forget_texts()  # the passes below bypass its record of the cache
     kl, agreed, positions = 0.0, 0, sum(map(len, answers))
     for prompt, answer in zip(prompts, answers, strict=True):
         tokens, first = prompt + answer[:-1], len(prompt) - 1
@@ -106,7 +106,7 @@ def _parting_gap(
     """How close the call was where two answers first differ."""
     at = next(i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     tokens, rivals = prompt + first[:at], np.array([first[at], second[at]])
-    loaded.decoder.target.clear()  # the pass below bypasses its record of the cache
+    loaded.engine.forget_texts()  # the pass below bypasses its record of the cache
     scores = sequence_logits(loaded.backends["target"], tokens, len(tokens) - 1)[0, rivals]
     scores = scores + options.temperature * gumbel_noise(options.seed or 0, at, rivals)
     return float(abs(scores[0] - scores[1]))

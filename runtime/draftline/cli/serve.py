@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from draftline.cli.arguments import add_bundle_arguments, load_bundle
+from draftline.cli.arguments import add_bundle_arguments, add_cache_arguments, load_bundle
 from draftline.errors import OptionError, needs_extra
 from draftline.inputs.user_files import read_text
 from draftline.inputs.validation import check_integer
@@ -17,11 +17,17 @@ _KEY_VARIABLE = "DRAFTLINE_API_KEY"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_arguments(parser)
+    add_cache_arguments(parser)
     add = parser.add_argument_group("service").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="0 picks a free one; default: %(default)s")
-    add("--cache-slots", type=int, default=4, metavar="N", help="warm conversations; default: 4")
-    add("--max-queue", type=int, default=32, metavar="N", help="waiting requests; default: 32")
+    add(
+        "--max-queue",
+        type=int,
+        default=32,
+        metavar="N",
+        help="requests beside the first; default: 32",
+    )
     add("--api-key-file", type=Path, metavar="FILE", help=f"or set {_KEY_VARIABLE}")
     add("--model-name", metavar="NAME", help="for /v1/models; default: the checkpoint's")
 
@@ -39,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     # A container's first process ignores a signal that has no handler, and loading can be slow.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with bind(arguments.host, port) as listener:
-        loaded = load_bundle(arguments, arguments.cache_slots)
+        loaded = load_bundle(arguments, for_many=True)
         with loaded.pipeline:
             name = arguments.model_name or Path(loaded.bundle.manifest.models["target"].source).name
             serve(listener, ServedModel(loaded, name), max_queue, key)

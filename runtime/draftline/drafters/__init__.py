@@ -10,13 +10,10 @@ from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.drafters.one_pass import BlockDrafter, ParallelDrafter
 from draftline.drafters.recurrent import RecurrentDrafter
-from draftline.drafters.target_states import RecordedTarget, StateReader
 from draftline.planning.drafter import Drafter
 
 
-def create_drafters(
-    bundle: Bundle, backends: Mapping[str, Backend], target: RecordedTarget
-) -> list[Drafter]:
+def create_drafters(bundle: Bundle, backends: Mapping[str, Backend]) -> list[Drafter]:
     """Cheapest first, as far as the size of their weights tells."""
     models, files = bundle.manifest.models, bundle.manifest.files
     heads = {
@@ -29,11 +26,10 @@ def create_drafters(
         if role == "draft":
             drafters.append(ModelDrafter(backends[role]))
         elif (head := heads.get(role)) and head.info.kind != MARKOV:
-            states = StateReader(target, models[role].taps)
             if head.info.kind == PARALLEL:
-                drafters.append(ParallelDrafter(head, states))
+                drafters.append(ParallelDrafter(head))
             elif head.info.kind == RECURRENT:
-                drafters.append(RecurrentDrafter(head, states))
+                drafters.append(RecurrentDrafter(head))
             else:
-                drafters.append(BlockDrafter(head, states, heads.get(markov_role(role))))
+                drafters.append(BlockDrafter(head, heads.get(markov_role(role))))
     return drafters

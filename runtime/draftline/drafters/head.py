@@ -1,6 +1,5 @@
 """A draft head's graph, with its inputs and its vocabulary."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +8,7 @@ from draftline.arrays import Floats, Ids
 from draftline.backends.base import Backend, Logits
 from draftline.bundle.folder import Bundle
 from draftline.bundle.manifest import HeadInfo
+from draftline.cache.pool import Cache
 from draftline.errors import BundleError
 
 # Finite, so that a grammar which allows only such tokens still leaves a distribution.
@@ -17,32 +17,22 @@ _ABSENT = -1e4
 
 class HeadGraph:
     def __init__(self, bundle: Bundle, role: str, info: HeadInfo, backend: Backend) -> None:
+        target = bundle.manifest.models["target"]
         self.name = role
         self.info = info
         self.backend = backend
-        self._vocab_size = bundle.manifest.models["target"].vocab_size
+        self._vocab_size = target.vocab_size
         self._ids = _read_vocabulary(bundle, role, info.vocabulary) if info.vocabulary else None
+        by_tap = np.arange(target.states_out).reshape(len(target.taps), -1)
+        places = [target.taps.index(tap) for tap in bundle.manifest.models[role].taps]
+        self._columns = by_tap[places].ravel()
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int], states: Floats) -> None:
-        self.backend.states[: len(tokens)] = states
-        self.backend.prefill(slot, start, tokens)
-
-    def run(
-        self,
-        slot: int,
-        start: int,
-        tokens: Sequence[int],
-        states: Floats,
-        wanted: Sequence[int],
-        parents: Sequence[int] | None = None,
-    ) -> Sequence[Logits]:
-        """A chain, unless `parents` are given. The logits cover the head's own vocabulary."""
-        self.backend.states[: len(tokens)] = states
-        return self.backend.verify(
-            slot, start, tokens, parents or range(-1, len(tokens) - 1), wanted
-        )
+    def read_states(self, target: Cache, start: int, end: int) -> Floats:
+        """The target's states at these positions, from the taps that this head reads."""
+        return target.states(start, end).take(self._columns, axis=1)
 
     def for_target(self, logits: Logits) -> Logits:
+        """From logits that cover the head's own vocabulary."""
         return logits if self._ids is None else _MappedLogits(logits, self._ids, self._vocab_size)
 
 

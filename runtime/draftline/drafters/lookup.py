@@ -1,57 +1,52 @@
 """Proposes what followed the text's ending where it appeared before."""
 
-from collections.abc import Iterator
-
+from draftline.cache.pool import Cache
+from draftline.planning.drafter import Session
+from draftline.planning.passes import Steps
 from draftline.planning.tree import Node, Tree
 
+_NAME = "lookup"
 _MAX_OCCURRENCES = 16
 _MAX_MATCH = 12
 _WORTH_LOOKING = 0.15
 
 
 class LookupDrafter:
-    """It holds the tokens as a string of one character each, so that searches run in C."""
+    name = _NAME
+    pool = None
 
-    name = "lookup"
+    def open(self, tokens: list[int], target: Cache) -> Session:
+        return _LookupSession()
 
+
+class _LookupSession(Session):
     def __init__(self) -> None:
-        self._tokens: list[int] = []
-        self._text = ""
-
-    def prefill(self, tokens: list[int]) -> Iterator[None]:
-        self._follow(tokens)
-        yield
+        self._text = ""  # one character a token, so searches run in C
 
     def frontier(self, tree: Tree) -> list[Node]:
         """It also continues other drafters' proposals, which costs far less than their steps."""
-        return [node for node in tree.open_nodes(self.name) if node.reach > _WORTH_LOOKING]
+        return [node for node in tree.open_nodes(_NAME) if node.reach > _WORTH_LOOKING]
 
-    def extend(self, tree: Tree, frontier: list[Node]) -> None:
-        self._follow(tree.tokens)
+    def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
+        self._text += "".join(map(chr, tree.tokens[len(self._text) :]))
         for node in frontier:
-            if self.name not in node.asked:
+            if _NAME not in node.asked:
                 text = self._text + "".join(chr(step.token) for step in node.path())
                 self._continue_from(tree, node, text)
-
-    def _follow(self, tokens: list[int]) -> None:
-        if tokens[: len(self._tokens)] != self._tokens:
-            self._tokens, self._text = [], ""
-        added = tokens[len(self._tokens) :]
-        self._tokens += added
-        self._text += "".join(map(chr, added))
+        yield from ()
 
     def _continue_from(self, tree: Tree, node: Node, text: str) -> None:
         matches, reach = _find_matches(text), node.reach
         while True:
             confidences = _weigh_continuations(text, matches)
-            tree.propose(node, self.name, confidences)
+            tree.propose(node, _NAME, confidences)
             if not confidences or node.depth + 1 >= tree.max_depth:
                 return
             token = max(confidences, key=confidences.__getitem__)
             node = node.children[token]
             reach *= node.chance
             # A fixed K is filled however unlikely its tail is.
-            if self.name in node.asked or (tree.branches and reach < _WORTH_LOOKING):
+            if _NAME in node.asked or (tree.branches and reach < _WORTH_LOOKING):
                 return
             text += chr(token)
             matches = {end + 1: size + 1 for end, size in matches.items() if text[end] == text[-1]}

@@ -1,69 +1,98 @@
 """Drafts with a small model that shares the target's tokenizer."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-
-from draftline.backends.base import Backend, Logits
-from draftline.cache.cached_model import CachedModel, shared_length
+from draftline.backends.base import Backend, Logits, Segment
+from draftline.cache.pages import shared_length
+from draftline.cache.pool import Cache, CachePool
+from draftline.drafters.cached import CachedSession
 from draftline.drafters.proposals import ancestry, beam, propose
-from draftline.planning.tree import Node, Tree, depth_first
+from draftline.planning.passes import Steps
+from draftline.planning.tree import Node, Tree, depth_first, parent_rows
 
+_NAME = "model"
 # The target's choice follows a draft's ranking more closely than the draft's own softmax says.
 _CONFIDENCE_TEMPERATURE = 0.75
 
 
 class ModelDrafter:
+    name = _NAME
+
+    def __init__(self, backend: Backend) -> None:
+        self.pool = CachePool(backend)
+
+    def open(self, tokens: list[int], target: Cache) -> "ModelSession":
+        return ModelSession(self.pool, tokens, target)
+
+
+class ModelSession(CachedSession):
     """A step reads the weights once, so it extends several nodes, and scores on the way whatever
     other drafters proposed above them."""
 
-    name = "model"
+    def __init__(self, pool: CachePool, tokens: list[int], target: Cache) -> None:
+        super().__init__(pool, tokens, target)
+        self._trunk: list[int] = []
+        """The root and the drafts whose rows lie in order after the cache's end."""
+        self._trunk_round = 0
+        """The length of the text when they were drafted."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._model = CachedModel(backend)
-        self._tree: Tree | None = None
+    def lag(self) -> int:
+        self._keep_accepted()
+        return super().lag()
 
-    def prefill(self, tokens: list[int]) -> Iterator[None]:
-        if len(tokens) < self._backend.max_context:
-            yield from self._model.prefill(tokens)
+    def close(self) -> None:
+        self._keep_accepted()
+        super().close()
 
     def frontier(self, tree: Tree) -> list[Node]:
-        nodes = beam(tree.open_nodes(self.name), tree.branches and self._backend.supports_trees)
-        room = self._backend.max_context - len(tree.tokens)
-        return nodes if room >= tree.max_nodes or len(ancestry(nodes)) <= room else []
+        nodes = beam(tree.open_nodes(_NAME), tree.branches and self._backend.supports_trees)
+        return nodes if nodes and self._has_room(len(ancestry(nodes))) else []
 
-    def extend(self, tree: Tree, frontier: list[Node]) -> None:
-        if len(frontier) == 1:
-            nodes = [tree.root, *frontier[0].path()]
-        else:
-            nodes = depth_first(tree.root, ancestry(frontier))
-        wanted = [row for row, node in enumerate(nodes) if self.name not in node.asked]
+    def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
+        nodes = depth_first(tree.root, ancestry(frontier))
+        wanted = [index for index, node in enumerate(nodes) if _NAME not in node.asked]
         if tree.sampler.uses_rejection:
             # A sample above the frontier would displace what follows it, and bias the output.
             del wanted[:-1]
-        for row, logits in zip(wanted, self._run(tree, nodes, wanted), strict=True):
-            self._propose(tree, nodes[row], logits)
+        yield from self._catch_up_to_fit(len(nodes))
+        #   | cache | unseen text | root, a, b, | c, d    the nodes, depth first
+        #                         |--- trunk ---|         one chain, which stays in place
+        #                         |- reused -|            what an earlier step left of that
+        # The pass runs the unseen text, or else starts after what is reused. There is never both.
+        cache, root = self._cache, len(self._tokens) - 1
+        tokens, parents = [node.token for node in nodes], parent_rows(nodes)
+        trunk = next((i for i, parent in enumerate(parents) if parent != i - 1), len(nodes))
+        fork = min([parent + 1 for parent in parents[trunk:]], default=trunk)
+        reused = min(wanted[0], fork, shared_length(self._trunk, tokens))
+        unseen = self._tokens[cache.length : root]
+        to_row = len(unseen) - reused  # from a node's index
+        output = yield (
+            self._backend,
+            Segment(
+                cache.pages,
+                cache.length + reused,
+                self._embeddable(unseen + tokens[reused:]),
+                [*range(-1, len(unseen) - 1), *(parent + to_row for parent in parents[reused:])],
+                [index + to_row for index in wanted],
+            ),
+        )
+        cache.extend(unseen)
+        self._trunk, self._trunk_round = tokens[:trunk], len(self._tokens)
+        for index, logits in zip(wanted, output.logits, strict=True):
+            self._propose(tree, nodes[index], logits)
 
     def _propose(self, tree: Tree, node: Node, logits: Logits) -> None:
-        propose(tree, node, self.name, logits, _CONFIDENCE_TEMPERATURE)
+        propose(tree, node, _NAME, logits, _CONFIDENCE_TEMPERATURE)
 
-    def _run(self, tree: Tree, nodes: list[Node], wanted: list[int]) -> Sequence[Logits]:
-        """Runs, in one pass, the nodes and the end of the text that the cache doesn't hold."""
-        model, root = self._model, len(tree.tokens) - 1
-        if tree is not self._tree:
-            self._tree, text = tree, tree.tokens[:-1]
-            if root - model.rewind(text) + len(nodes) > self._backend.max_rows:
-                deque(model.prefill(text), maxlen=0)
-        tokens = [node.token for node in nodes]
-        parents = [nodes.index(node.parent) if node.parent else -1 for node in nodes]
-        fork = min([up + 1 for row, up in enumerate(parents) if up != row - 1], default=len(nodes))
-        cached = min(wanted[0], fork, shared_length(model.tokens[root:], tokens))
-        unseen = tree.tokens[len(model.tokens) : root]
+    def _keep_accepted(self) -> None:
+        """After the round, the part of the trunk that the target accepted joins the cache."""
+        if self._trunk and self._trunk_round != len(self._tokens):
+            written = self._tokens[self._cache.length : -1]
+            self._cache.extend(written[: shared_length(self._trunk, written)])
+            self._trunk = []
 
-        shift = len(unseen) - cached  # from a node's index to its row
-        rows = [*range(-1, len(unseen) - 1), *[up + shift for up in parents[cached:]]]
-        logits = model.run(
-            root - shift, unseen + tokens[cached:], rows, [w + shift for w in wanted]
-        )
-        model.keep(range(fork + shift))
-        return logits
+    def _inputs(self, start: int, end: int) -> tuple[list[int], None]:
+        return self._embeddable(self._tokens[start:end]), None
+
+    def _embeddable(self, tokens: list[int]) -> list[int]:
+        """A target's table can be padded further than its draft's. Any stand-in will do there."""
+        size = self._backend.vocab_size
+        return [token if token < size else 0 for token in tokens]

@@ -1,122 +1,152 @@
 """Drafts with the heads that predict every depth in one pass: Medusa, DSpark and DFlash."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Logits
+from draftline.backends.base import Logits, Segment
 from draftline.backends.host_logits import HostLogits
 from draftline.bundle.head_format import parallel_rows, stacked_rows
+from draftline.cache.pool import Cache, CachePool
+from draftline.drafters.cached import CachedSession
 from draftline.drafters.head import HeadGraph
 from draftline.drafters.proposals import propose
-from draftline.drafters.target_states import StateReader
+from draftline.planning.drafter import Session
+from draftline.planning.passes import Steps
 from draftline.planning.tree import Node, Tree
 
 # Below this, what follows a node would seldom be worth verifying.
 _WORTH_EXTENDING = 0.1
 
 
-class _OnePassDrafter(ABC):
+class ParallelDrafter:
+    pool = None
+
+    def __init__(self, head: HeadGraph) -> None:
+        self.name = head.name
+        self._head = head
+
+    def open(self, tokens: list[int], target: Cache) -> Session:
+        return _ParallelSession(self._head, target)
+
+
+class BlockDrafter:
+    def __init__(self, head: HeadGraph, markov: HeadGraph | None) -> None:
+        self.name = head.name
+        self.pool = CachePool(head.backend)
+        self._head = head
+        self._markov = markov
+
+    def open(self, tokens: list[int], target: Cache) -> Session:
+        return _BlockSession(self._head, self._markov, self.pool, tokens, target)
+
+
+class _OnePassSession(Session):
     """Its one step in a round grows the whole tree, other drafters' branches too.
 
     A sample must be verified, so under `rejection` the planner buys them one step at a time.
     """
 
-    def __init__(self, head: HeadGraph, states: StateReader) -> None:
-        self.name = head.name
-        self._head = head
-        self._states = states
-        self._tree: Tree | None = None
-        self._by_depth: Sequence[Logits] = ()
+    _head: HeadGraph
+    _tree: Tree | None = None
+    _by_depth: Sequence[Logits] = ()
 
     def frontier(self, tree: Tree) -> list[Node]:
-        samples = tree.sampler.uses_rejection
+        samples, head = tree.sampler.uses_rejection, self._head
         if len(tree.tokens) < 2 or (tree is self._tree and not samples):
             return []
-        nodes = [node for node in tree.open_nodes(self.name) if node.depth < self._head.info.depth]
+        nodes = [node for node in tree.open_nodes(head.name) if node.depth < head.info.depth]
         return nodes[:1] if samples else nodes
 
-    def extend(self, tree: Tree, frontier: list[Node]) -> None:
+    def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
         if tree is not self._tree:
-            self._by_depth, self._tree = self._run(tree.tokens), tree
+            yield from self._predict()
+            self._tree = tree
         if tree.sampler.uses_rejection:
-            self._propose(tree, frontier, self._by_depth[frontier[0].depth])
+            yield from self._propose(tree, frontier, self._by_depth[frontier[0].depth])
             return
         for depth, logits in enumerate(self._by_depth):
-            nodes = [node for node in tree.open_nodes(self.name) if node.depth == depth]
+            nodes = [node for node in tree.open_nodes(self._head.name) if node.depth == depth]
             if tree.branches:
                 nodes = [node for node in nodes if node.reach >= _WORTH_EXTENDING]
             if nodes:
-                self._propose(tree, nodes, logits)
+                yield from self._propose(tree, nodes, logits)
 
     @abstractmethod
-    def _run(self, tokens: list[int]) -> Sequence[Logits]:
-        """The logits for each depth."""
+    def _predict(self) -> Steps:
+        """Sets `_by_depth`."""
 
-    def _propose(self, tree: Tree, nodes: list[Node], logits: Logits) -> None:
+    def _propose(self, tree: Tree, nodes: list[Node], logits: Logits) -> Steps:
         mapped = self._head.for_target(logits)
         for node in nodes:
-            propose(tree, node, self.name, mapped)
+            propose(tree, node, self._head.name, mapped)
+        yield from ()
 
 
-class ParallelDrafter(_OnePassDrafter):
-    def prefill(self, tokens: list[int]) -> Iterator[None]:
-        """It has no cache."""
-        yield
+class _ParallelSession(_OnePassSession):
+    """It has no cache."""
 
-    def _run(self, tokens: list[int]) -> Sequence[Logits]:
-        root, heads = len(tokens) - 1, self._head.info.depth
-        rows = parallel_rows(self._states.rows(root - 1, root), heads)
-        return self._head.run(0, 0, [0] * heads, rows, range(heads))
+    def __init__(self, head: HeadGraph, target: Cache) -> None:
+        self._head = head
+        self._target = target
+
+    def _predict(self) -> Steps:
+        head, root, heads = self._head, self._target.length, self._head.info.depth
+        rows = parallel_rows(head.read_states(self._target, root - 1, root), heads)
+        output = yield head.backend, Segment.chain((), 0, [0] * heads, range(heads), rows)
+        self._by_depth = output.logits
 
 
-class BlockDrafter(_OnePassDrafter):
+class _BlockSession(_OnePassSession, CachedSession):
     """Row p of its cache comes from the target's states at p. The block's rows never stay."""
 
-    def __init__(self, head: HeadGraph, states: StateReader, markov: HeadGraph | None) -> None:
-        super().__init__(head, states)
+    def __init__(
+        self,
+        head: HeadGraph,
+        markov: HeadGraph | None,
+        pool: CachePool,
+        tokens: list[int],
+        target: Cache,
+    ) -> None:
+        super().__init__(pool, tokens, target)
+        self._head = head
         self._markov = markov
         self._confidences: Floats = np.zeros((0, 0))
         """This round's, as log-odds by depth. It has no column without a confidence head."""
 
-    def prefill(self, tokens: list[int]) -> Iterator[None]:
-        states, chunk = self._states, self._head.backend.prefill_chunk
-        for start in range(states.position, len(tokens), chunk):
-            end = min(start + chunk, len(tokens))
-            self._head.prefill(states.slot, start, tokens[start:end], self._rows(start, end, 0))
-            states.advance(end)
-            yield
+    def frontier(self, tree: Tree) -> list[Node]:
+        return super().frontier(tree) if self._has_room(self._head.info.block - 1) else []
 
-    def _run(self, tokens: list[int]) -> Sequence[Logits]:
-        head, info, root = self._head, self._head.info, len(tokens) - 1
-        if root - self._states.position + info.block > head.backend.max_rows:
-            for _ in self.prefill(tokens[:-1]):
-                pass
-        start = self._states.position
-        fed = tokens[start:] + [info.mask_token] * (info.block - 1)
+    def _predict(self) -> Steps:
+        info = self._head.info
+        yield from self._catch_up_to_fit(info.block)
+        start, root = self._cache.length, self._target.length
+        fed = self._tokens[start:] + [info.mask_token] * (info.block - 1)
         wanted = range(len(fed) - info.depth, len(fed))
-        logits = head.run(
-            self._states.slot, start, fed, self._rows(start, root, info.block), wanted
-        )
-        self._states.advance(root)
-        self._confidences = head.backend.hidden[wanted]
-        return logits
+        rows = self._rows(start, root, info.block)
+        output = yield self._backend, Segment.chain(self._cache.pages, start, fed, wanted, rows)
+        self._cache.extend(self._keys(start, root))
+        self._by_depth, self._confidences = output.logits, output.hidden[wanted]
 
-    def _propose(self, tree: Tree, nodes: list[Node], logits: Logits) -> None:
-        rows = [logits] * len(nodes)
+    def _propose(self, tree: Tree, nodes: list[Node], logits: Logits) -> Steps:
+        head, rows = self._head, [logits] * len(nodes)
         odds = np.tile(self._confidences[nodes[0].depth], (len(nodes), 1))
         if markov := self._markov:
             tokens = [node.token for node in nodes]
-            biases = markov.run(0, 0, tokens, markov.backend.states[:1], range(len(nodes)))
-            rows = [HostLogits(logits.full() + bias.full(), self.name) for bias in biases]
-            if markov.backend.hidden.size:
-                odds += markov.backend.hidden[: len(nodes)]
+            biases = yield markov.backend, Segment.chain((), 0, tokens, range(len(nodes)))
+            rows = [HostLogits(logits.full() + bias.full(), head.name) for bias in biases.logits]
+            if biases.hidden.size:
+                odds += biases.hidden
         for node, row, odd in zip(nodes, rows, odds.tolist(), strict=True):
             confidence = 0.5 + 0.5 * math.tanh(odd[0] / 2) if odd else None
-            propose(tree, node, self.name, self._head.for_target(row), confidence=confidence)
+            propose(tree, node, head.name, head.for_target(row), confidence=confidence)
+
+    def _inputs(self, start: int, end: int) -> tuple[list[int], Floats]:
+        return self._tokens[start:end], self._rows(start, end, 0)
 
     def _rows(self, start: int, end: int, block: int) -> Floats:
-        return stacked_rows(self._states.rows(start, end), np.ones((block, 1), np.float32))
+        states = self._head.read_states(self._target, start, end)
+        return stacked_rows(states, np.ones((block, 1), np.float32))

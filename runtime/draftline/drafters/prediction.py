@@ -1,7 +1,8 @@
 """Proposes the text that a request says it expects, such as a file before an edit."""
 
-from collections.abc import Iterator
-
+from draftline.cache.pool import Cache
+from draftline.planning.drafter import Session
+from draftline.planning.passes import Steps
 from draftline.planning.tree import Node, Tree
 
 _MAX_MATCH = 16
@@ -9,11 +10,13 @@ _SURE_MATCH = 4
 _MOST_CONFIDENCE = 0.98
 
 
-class PredictionDrafter:
-    """It serves one request. A cursor follows the answer through the prediction, and after an
-    edit finds its place again, so a line that appears twice continues from the right copy."""
+class PredictionDrafter(Session):
+    """It serves one request, so it is its own session. A cursor follows the answer through the
+    prediction, and after an edit finds its place again, so a line that appears twice continues
+    from the right copy."""
 
     name = "prediction"
+    pool = None
 
     def __init__(self, prediction: list[int], prompt_length: int) -> None:
         self._text = "".join(map(chr, prediction))  # one character a token, so searches run in C
@@ -25,13 +28,13 @@ class PredictionDrafter:
         self._anchor = 0
         """The cursor's last sure place."""
 
-    def prefill(self, tokens: list[int]) -> Iterator[None]:
-        yield
+    def open(self, tokens: list[int], target: Cache) -> Session:
+        return self
 
     def frontier(self, tree: Tree) -> list[Node]:
         return [node for node in tree.open_nodes(self.name) if node is tree.root]
 
-    def extend(self, tree: Tree, frontier: list[Node]) -> None:
+    def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
         for token in tree.tokens[self._prompt_length + len(self._written) :]:
             self._follow(chr(token))
         node = tree.root
@@ -42,6 +45,7 @@ class PredictionDrafter:
             confidence = min((matched + 0.2) / (matched + 1.5), _MOST_CONFIDENCE)
             tree.propose(node, self.name, {token: confidence})
             node = node.children[token]
+        yield from ()
 
     def _follow(self, token: str) -> None:
         self._written += token

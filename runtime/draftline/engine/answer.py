@@ -1,10 +1,9 @@
 """The answer as it grows. Drafted or not, every token passes through here alone."""
 
-from collections import deque
 from collections.abc import Collection
 
 from draftline.backends.base import Logits
-from draftline.engine.results import Chunk, Logprob
+from draftline.engine.results import Chunk, logprob_of
 from draftline.engine.stats import Stats
 from draftline.inputs.options import Options
 from draftline.text.detokenizer import Detokenizer
@@ -23,11 +22,10 @@ class Answer:
         self.tokens = list(prompt)
         """The prompt, then the answer."""
         self.chunks: list[Chunk] = []
-        self.unread: deque[Chunk] = deque()
         self.finish_reason: str | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
         self._max_length = min(max_context, len(prompt) + (options.max_tokens or max_context))
-        self._top_count = options.logprobs
+        self.top_count = options.logprobs
         self._detokenizer = detokenizer
         self._stops = StopScanner(options.stop or ())
         self._end_tokens = end_tokens
@@ -50,9 +48,5 @@ class Answer:
             text += self._stops.flush()
             self.finish_reason = "stop" if is_end or self._stops.stopped else "length"
 
-        detail = None
-        if self._top_count is not None:
-            top = logits.top(self._top_count)[0].tolist() if self._top_count else []
-            detail = Logprob(token, logprob, {other: logits.logprob(other) for other in top})
+        detail = None if self.top_count is None else logprob_of(token, logits, self.top_count)
         self.chunks.append(Chunk(text, token, source, detail))
-        self.unread.append(self.chunks[-1])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from draftline.backends.base import Logits
 from draftline.engine.stats import Stats
 
 
@@ -13,6 +14,11 @@ class Logprob:
     logprob: float
     top: dict[int, float]
     """The likeliest tokens at this position, best first."""
+
+
+def logprob_of(token: int, logits: Logits, top_count: int) -> Logprob:
+    top = logits.top(top_count)[0].tolist() if top_count else []
+    return Logprob(token, logits.logprob(token), {other: logits.logprob(other) for other in top})
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Prompt tokens that an earlier request left in the cache."""
+    """Prompt tokens that another request had computed."""
     new_tokens: int = 0
     rounds: int = 0
     drafted_by_drafter: Counter[str] = field(default_factory=Counter)

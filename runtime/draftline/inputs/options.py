@@ -1,99 +1,120 @@
-"""What a request can ask for."""
+"""What a request can ask for. The CLI's flags and the service's fields are made from this list."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 from draftline.errors import OptionError, suggest
 from draftline.inputs.validation import check_choice, check_integer, check_number
 
 ACCEPTANCE_RULES = ("coupled", "rejection")
 
-_NUMBER_RANGES = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
-_OPTIONAL_INTEGER_RANGES = {
-    "max_tokens": (1, None),
-    "top_k": (1, None),
-    "seed": (-(2**63), 2**64 - 1),
-    "logprobs": (0, 20),
-    "draft_length": (0, None),
-}
+_Check = Callable[[str, Any], object]
+
+
+class Flag(NamedTuple):
+    """How every command that writes text takes an option."""
+
+    parse: Callable[[str], object]
+    placeholder: str
+    help: str
+    repeats: bool = False
+
+
+def _option(default: Any, check: _Check, flag: Flag | None = None) -> Any:
+    return field(default=default, metadata={"check": check, "flag": flag})
+
+
+def _number(default: float, low: float, high: float, placeholder: str, help: str) -> Any:
+    def check(name: str, value: object) -> float:
+        return check_number(name, value, low, high)
+
+    return _option(default, check, Flag(float, placeholder, help))
+
+
+def _integer(low: int, high: int | None = None) -> _Check:
+    return lambda name, value: None if value is None else check_integer(name, value, low, high)
+
+
+def _of_type(kind: type, noun: str) -> _Check:
+    def check(name: str, value: object) -> object:
+        if value is None or isinstance(value, kind):
+            return value
+        raise OptionError(f"{name} must be {noun}, not {value!r:.60}", name)
+
+    return check
+
+
+def _stops(name: str, stop: object) -> tuple[str, ...] | None:
+    if stop is None:
+        return None
+    stops = (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+        message = f"{name} must be a non-empty string or a list of them, not {stop!r:.60}"
+        raise OptionError(message, name)
+    return tuple(stops)
+
+
+def _biases(name: str, bias: object) -> dict[int, float] | None:
+    if bias is None:
+        return None
+    if not isinstance(bias, Mapping):
+        raise OptionError(f"{name} must map token ids to numbers, not {bias!r:.60}", name)
+    return {
+        check_integer(f"a token id in {name}", token, 0): check_number(
+            f"{name}[{token}]", value, -100, 100
+        )
+        for token, value in bias.items()
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The keywords of `generate` and `stream`, checked. docs/api.md describes each."""
 
-    max_tokens: int | None = 128
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    logprobs: int | None = None
-    drafter: str = "auto"
-    draft_length: int | None = None
-    acceptance: str = "coupled"
-    json_schema: Mapping[str, Any] | None = None
-    prediction: str | None = None
+    max_tokens: int | None = _option(128, _integer(1), Flag(int, "N", "default: %(default)s"))
+    temperature: float = _number(0.0, 0, 100, "T", "default: 0, which is greedy")
+    top_k: int | None = _option(
+        None, _integer(1), Flag(int, "N", "sample among the N likeliest tokens")
+    )
+    top_p: float = _number(1.0, 0, 1, "P", "sample among the likeliest that sum to P")
+    min_p: float = _number(0.0, 0, 1, "P", "drop tokens under P times the likeliest")
+    repetition_penalty: float = _number(1.0, 0.01, 100, "X", "above 1, against any seen token")
+    presence_penalty: float = _number(0.0, -2, 2, "X", "against tokens in the answer")
+    frequency_penalty: float = _number(0.0, -2, 2, "X", "the same, for each occurrence")
+    logit_bias: Mapping[int, float] | None = _option(None, _biases)
+    seed: int | None = _option(
+        None, _integer(-(2**63), 2**64 - 1), Flag(int, "S", "default: a random one")
+    )
+    stop: str | Sequence[str] | None = _option(
+        None, _stops, Flag(str, "TEXT", "end before TEXT; may be repeated", repeats=True)
+    )
+    logprobs: int | None = _option(None, _integer(0, 20))
+    drafter: str = _option("auto", lambda name, value: value)  # the bundle decides which exist
+    draft_length: int | None = _option(
+        None, _integer(0), Flag(int, "K", "fix K; default: planned each round")
+    )
+    acceptance: str = _option(
+        "coupled", lambda name, value: check_choice(name, value, ACCEPTANCE_RULES)
+    )
+    json_schema: Mapping[str, Any] | None = _option(None, _of_type(Mapping, "a dict"))
+    prediction: str | None = _option(None, _of_type(str, "a string"))
 
     def __post_init__(self) -> None:
-        checked: dict[str, object] = {
-            "stop": _check_stops(self.stop),
-            "logit_bias": _check_logit_bias(self.logit_bias),
-        }
-        for name, bounds in _NUMBER_RANGES.items():
-            checked[name] = check_number(name, getattr(self, name), *bounds)
-        for name, limits in _OPTIONAL_INTEGER_RANGES.items():
-            if getattr(self, name) is not None:
-                checked[name] = check_integer(name, getattr(self, name), *limits)
-        check_choice("acceptance", self.acceptance, ACCEPTANCE_RULES)
-        if not isinstance(self.json_schema, Mapping | None):
-            raise OptionError(f"json_schema must be a dict, not {self.json_schema!r:.60}")
-        if not isinstance(self.prediction, str | None):
-            raise OptionError(f"prediction must be a string, not {self.prediction!r:.60}")
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        for option in fields(Options):
+            try:
+                checked = option.metadata["check"](option.name, getattr(self, option.name))
+            except OptionError as error:
+                error.param = option.name
+                raise
+            object.__setattr__(self, option.name, checked)
 
 
 def merge_options(options: Options | None, keywords: Mapping[str, Any]) -> Options:
     if not isinstance(options, Options | None):
         raise OptionError(f"options must be a draftline.Options, not {type(options).__name__}")
-    known = [field.name for field in fields(Options)]
+    known = [option.name for option in fields(Options)]
     for name in keywords:
         if name not in known:
-            raise OptionError(f"unknown option '{name}'; {suggest(name, known)}")
+            raise OptionError(f"unknown option '{name}'; {suggest(name, known)}", name)
     return replace(options or Options(), **keywords)
-
-
-def _check_stops(stop: object) -> tuple[str, ...] | None:
-    if stop is None:
-        return None
-    stops = (stop,) if isinstance(stop, str) else stop
-    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
-        raise OptionError(f"stop must be a non-empty string or a list of them, not {stop!r:.60}")
-    return tuple(stops)
-
-
-def _check_logit_bias(bias: object) -> dict[int, float] | None:
-    if bias is None:
-        return None
-    if not isinstance(bias, Mapping):
-        raise OptionError(f"logit_bias must map token ids to numbers, not {bias!r:.60}")
-    return {
-        check_integer("a token id in logit_bias", token, 0): check_number(
-            f"logit_bias[{token}]", value, -100, 100
-        )
-        for token, value in bias.items()
-    }

@@ -1,24 +1,49 @@
 """The interface of a drafter."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from typing import Protocol
 
+from draftline.cache.pool import Cache, CachePool
+from draftline.planning.passes import Steps
 from draftline.planning.tree import Node, Tree
 
 
-class Drafter(Protocol):
-    """Extends a round's tree one step at a time, for as long as the planner finds that it pays.
+class Session(ABC):
+    """A drafter's work for one sequence. It extends each round's tree one step at a time, for as
+    long as the planner finds that it pays. Sessions that step together share their passes."""
 
-    `tree.tokens` tells it what was kept. It may serve another request in the next round.
-    """
-
-    name: str
-
-    def prefill(self, tokens: list[int]) -> Iterator[None]:
-        """Catches up with `tokens`, yielding now and then so that the caller can give up."""
-
+    @abstractmethod
     def frontier(self, tree: Tree) -> list[Node]:
         """The nodes, from `tree.open_nodes`, that its next step would extend. It costs little."""
 
-    def extend(self, tree: Tree, frontier: list[Node]) -> None:
+    @abstractmethod
+    def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
         """Takes the step, and calls `tree.propose` for each of these nodes, and maybe others."""
+
+    # The rest is for a session that has a cache.
+
+    def reserve(self) -> bool:
+        """Takes the pages that its next round needs, if the pool has them."""
+        return True
+
+    def lag(self) -> int:
+        """How many of the target's cached positions it has yet to take in."""
+        return 0
+
+    def catch_up(self) -> Steps:
+        """Takes in one chunk of them."""
+        yield from ()
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back its pages."""
+
+
+class Drafter(Protocol):
+    name: str
+
+    @property
+    def pool(self) -> CachePool | None:
+        """The pages of its own cache, if it has one."""
+
+    def open(self, tokens: list[int], target: Cache) -> Session:
+        """Both arguments grow as the sequence does. A paused sequence opens a new session."""

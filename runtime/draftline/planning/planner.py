@@ -1,148 +1,121 @@
-"""Decides how much to draft and how much to verify."""
+"""Spends a pass's rows on all sequences' drafts, and on the prompts that wait."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
-from operator import sub
-from typing import NamedTuple, Protocol
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from draftline.planning.calibration import Calibration
-from draftline.planning.drafter import Drafter
+from draftline.planning.draft import Draft
 from draftline.planning.drafter_account import DrafterAccount
-from draftline.planning.tree import Node, Tree
+from draftline.planning.drafting import Clock, Drafting, fill_chains
+from draftline.planning.prices import Prices
 from draftline.planning.verify_cost import VerifyCost
 
-Clock = Callable[[], float]
-
+_DOUBLINGS = 8
 _NARROW_EVERY = 24
-_SMOOTHING = 0.05
+# Prompts may make a pass this many times as long, for the streams that share it.
+_PREFILL_SLOWDOWN = 3
+_LEAST_PROMPT_ROWS = 16
 
 
 class Timing(NamedTuple):
-    rows: int
-    context: int
+    prompt_rows: int
     verify_seconds: float
-    round_seconds: float
+    step_seconds: float
 
 
-class Planner(Protocol):
-    calibration: Calibration
-
-    def plan(self, tree: Tree) -> list[Node]:
-        """Runs the drafters, and returns the nodes to verify."""
-
-    def learn(self, path: Sequence[Node], tokens: Sequence[int], timing: Timing) -> None:
-        """Hears which token followed each node of the accepted path, and the round's time."""
-
-
-class FixedPlanner:
-    """Fills a chain. It neither times nor learns, so a request's rounds can be reproduced."""
-
-    def __init__(self, drafters: Sequence[Drafter]) -> None:
-        self._drafters = drafters
-        self.calibration = Calibration()
-
-    def plan(self, tree: Tree) -> list[Node]:
-        while True:
-            for drafter in self._drafters:
-                if frontier := drafter.frontier(tree):
-                    drafter.extend(tree, frontier)
-                    break
-            else:
-                return tree.best()
-
-    def learn(self, path: Sequence[Node], tokens: Sequence[int], timing: Timing) -> None:
-        pass
-
-
-class _Prices:
-    """What time is worth this round, in tokens."""
-
-    def __init__(self, verify_seconds: list[float], tokens_per_second: float) -> None:
-        self.second = tokens_per_second
-        self._drafts = [tokens_per_second * (time - verify_seconds[0]) for time in verify_seconds]
-        self.row = min(price / count for count, price in enumerate(self._drafts) if count)
-
-    def best_cut(self, tree: Tree) -> tuple[float, int]:
-        """The most that verifying the tree's first nodes can gain, and how many that takes."""
-        expected = accumulate([node.reach for node in tree.best()], initial=0.0)
-        gains = list(map(sub, expected, self._drafts))
-        best = max(gains[tree.pinned.depth :])
-        return best, gains.index(best, tree.pinned.depth)
-
-
-class AdaptivePlanner:
+class Planner:
     """Maximizes tokens per second: at the current rate, time has a price in tokens, and a draft
-    step or a verified row is bought when it is expected to add more tokens than that."""
+    step or a verified row is bought when it is expected to add more tokens than that. More
+    sequences raise the rate, and so the price, and so it drafts less."""
 
-    def __init__(self, drafters: Sequence[Drafter], verify_cost: VerifyCost, clock: Clock) -> None:
-        self._accounts = [DrafterAccount(drafter) for drafter in drafters]
-        self._verify_cost = verify_cost
+    def __init__(self, drafters: Collection[str], most_rows: int, clock: Clock) -> None:
+        """`drafters` are asked in order, after any that a request brings."""
+        self._drafters = drafters
+        self._most_rows = most_rows
         self._clock = clock
-        self.calibration = Calibration()
-        self._rounds = 0
-        # Recent averages for a round. Time is in plain passes, so that they survive throttling.
-        self._round_tokens = 1.5
-        self._round_passes = 1.0
-        self._pass_seconds = 0.0
+        self._verify_cost = VerifyCost(most_rows)
+        self._accounts: dict[tuple[str, int], DrafterAccount] = defaultdict(DrafterAccount)
+        self._steps = Counter[int]()
+        """By band: those that had no prompt rows."""
+        self._context = 0
+        """The mean of the last step's sequences."""
+        self._plain_seconds = 0.0
+        """What that step's pass would take with one row for each. Zero until a pass is timed."""
 
-    def plan(self, tree: Tree) -> list[Node]:
+    def prompt_rows(self, sequences: int) -> int:
+        """The share of the waiting prompts, in a pass that has so many rounds."""
         if not self._verify_cost.widest:
-            return []
-        seconds = self._verify_cost.seconds(len(tree.tokens))
-        self._pass_seconds = seconds[0]
-        self._limit_width(tree)
-        prices = _Prices(seconds, max(1.0, self._round_tokens / self._round_passes) / seconds[0])
-        for account in self._accounts:
-            account.begin_round(tree.tokens)
-        while any(self._try_step(account, tree, prices) for account in self._accounts):
-            pass
-        size = prices.best_cut(tree)[1]
-        if self._rounds % _NARROW_EVERY == 0:
-            # Passes of one width can't show that a narrower one would be much cheaper.
-            size = max(size // 2, tree.pinned.depth)
-        return tree.best()[:size]
+            return self._most_rows
+        seconds = self._verify_cost.seconds(self._context)
+        affordable = bisect(seconds, _PREFILL_SLOWDOWN * seconds[sequences - 1])
+        return max(affordable - sequences, _LEAST_PROMPT_ROWS)
 
-    def learn(self, path: Sequence[Node], tokens: Sequence[int], timing: Timing) -> None:
-        self._verify_cost.observe(timing.rows, timing.context, timing.verify_seconds)
-        if not self._pass_seconds:
+    def plan(self, drafts: Sequence[Draft], prompt_rows: int) -> None:
+        """Runs the drafters, and sets each draft's `nodes`."""
+        fill_chains([draft for draft in drafts if not draft.style and draft.sessions])
+        self._plain_seconds = 0.0
+        if drafts:
+            self._context = sum(len(draft.tree.tokens) for draft in drafts) // len(drafts)
+        if self._verify_cost.widest and any(draft.style for draft in drafts):
+            self._plan_adaptive(drafts, _rows(drafts) + prompt_rows)
+
+    def learn(self, drafts: Sequence[Draft], timing: Timing) -> None:
+        if not drafts or any(draft.error for draft in drafts):
             return
-        self._rounds += 1
-        for node, token in zip(path, tokens, strict=True):
-            # Even a proposal that wasn't verified is now known to be right or wrong.
-            for child in node.children.values():
-                self.calibration.learn(child.votes, node.asked, child.token == token)
-        passes = min(timing.round_seconds / self._pass_seconds, 3 * self._round_passes)
-        self._round_tokens += _SMOOTHING * (len(tokens) - self._round_tokens)
-        self._round_passes += _SMOOTHING * (passes - self._round_passes)
-        for account in self._accounts:
-            accepted = sum(node.source == account.drafter.name for node in path[1:])
-            account.end_round(timing.round_seconds, saved_seconds=accepted * self._pass_seconds)
+        rows = _rows(drafts) + timing.prompt_rows
+        self._verify_cost.observe(rows, self._context, timing.verify_seconds)
+        if not self._plain_seconds:
+            return
+        if not timing.prompt_rows:
+            self._steps[_band(drafts)] += 1
+        for draft in drafts:
+            if style := draft.style:
+                for node, token in draft.outcome.items():
+                    # Even a proposal that wasn't verified is now known to be right or wrong.
+                    for child in node.children.values():
+                        style.calibration.learn(child.votes, node.asked, child.token == token)
+                if not timing.prompt_rows:
+                    passes = timing.step_seconds / self._plain_seconds
+                    style.paces[_band(drafts)].record(len(draft.outcome), passes)
+        sources = [node.source for draft in drafts for node in draft.outcome if node.parent]
+        for name, account in self._accounts_of(drafts).items():
+            saved_seconds = sources.count(name) * self._plain_seconds / len(drafts)
+            account.end_round(timing.step_seconds, saved_seconds)
 
-    def _limit_width(self, tree: Tree) -> None:
-        """Widths double from one, so that the first rounds measure the whole curve."""
-        tree.max_nodes = min(tree.max_nodes, 2 * self._verify_cost.widest - 1)
-        tree.max_depth = min(tree.max_depth, tree.max_nodes)
+    def _plan_adaptive(self, drafts: Sequence[Draft], taken_rows: int) -> None:
+        adaptive, band = [draft for draft in drafts if draft.style], _band(drafts)
+        seconds = self._verify_cost.seconds(self._context)
+        self._plain_seconds = seconds[len(drafts) - 1]
+        # At a new load, widths double from the plain one, so that the whole curve gets measured.
+        widest = min(len(drafts) << min(self._steps[band], _DOUBLINGS), self._most_rows)
+        for index, draft in enumerate(adaptive):
+            draft.tree.limit(max(0, widest - taken_rows + index) // len(adaptive))
+        if not any(draft.tree.max_nodes for draft in adaptive):
+            return
+        tokens = sum(draft.style.paces[band].speedup if draft.style else 1 for draft in drafts)
+        trees = [draft.tree for draft in adaptive]
+        prices = Prices(trees, seconds[taken_rows - 1 :], tokens / self._plain_seconds)
+        drafting = Drafting(adaptive, prices, self._clock)
+        drafting.run(self._accounts_of(drafts))
+        rows = drafting.cut.rows
+        if self._steps[band] % _NARROW_EVERY == 0:
+            # Passes of one width can't show that a narrower one would be much cheaper.
+            rows = (taken_rows + rows + 1) // 2 - taken_rows
+        for draft, share in zip(adaptive, prices.shares(rows), strict=True):
+            draft.nodes = draft.tree.best()[:share]
 
-    def _try_step(self, account: DrafterAccount, tree: Tree, prices: _Prices) -> bool:
-        price = prices.second * account.step_seconds + prices.row
-        is_probe = account.payoff <= price
-        if is_probe and not account.can_probe():
-            return False
-        frontier = account.drafter.frontier(tree)
-        offered = sum(node.end_chance for node in frontier)
-        if not frontier or not (is_probe or offered * account.payoff > price):
-            return False
+    def _accounts_of(self, drafts: Sequence[Draft]) -> dict[str, DrafterAccount]:
+        used = dict.fromkeys(name for draft in drafts if draft.style for name in draft.sessions)
+        names = [name for name in used if name not in self._drafters]
+        names += [name for name in self._drafters if name in used]
+        return {name: self._accounts[name, _band(drafts)] for name in names}
 
-        began = self._clock()
-        if account.is_behind:
-            for _ in account.drafter.prefill(tree.tokens[:-1]):
-                pass
-            account.record_catch_up(self._clock() - began)
-        before, caught_up = prices.best_cut(tree)[0], self._clock()
-        account.drafter.extend(tree, frontier)
-        ended = self._clock()
-        gain = prices.best_cut(tree)[0] - before
-        account.record_step(ended - caught_up, offered, won=gain + prices.row if gain > 0 else 0)
-        if is_probe:
-            account.probe_credit -= ended - began
-        return True
+
+def _rows(drafts: Sequence[Draft]) -> int:
+    return sum(1 + len(draft.nodes) for draft in drafts)
+
+
+def _band(drafts: Sequence[Draft]) -> int:
+    """Loads within a factor of two are learned together."""
+    return (len(drafts) - 1).bit_length()

@@ -1,6 +1,6 @@
 """One round's proposals, from every drafter, merged into a tree."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
@@ -76,6 +76,10 @@ class Tree:
         sample for its value would bias the output."""
         self._calibration = calibration
         self._best: list[Node] | None = []
+
+    def limit(self, max_nodes: int) -> None:
+        self.max_nodes = min(self.max_nodes, max_nodes)
+        self.max_depth = min(self.max_depth, self.max_nodes)
 
     def sequence(self, node: Node) -> list[int]:
         return self.tokens + [step.token for step in node.path()]
@@ -157,3 +161,9 @@ def depth_first(root: Node, nodes: list[Node]) -> list[Node]:
         children = [child for child in node.children.values() if child in members]
         stack += sorted(children, key=_CHANCE) if len(children) > 1 else children
     return ordered
+
+
+def parent_rows(nodes: Sequence[Node]) -> list[int]:
+    """Where each node's parent is among `nodes`, or -1: a segment's `parents`."""
+    rows: dict[Node | None, int] = {node: row for row, node in enumerate(nodes)}
+    return [rows.get(node.parent, -1) for node in nodes]

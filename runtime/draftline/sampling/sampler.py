@@ -31,7 +31,7 @@ class Sampler:
         grammar: Grammar | None = None,
     ) -> None:
         self._options = options
-        self._seed = seed
+        self.seed = seed
         self._prompt_length = prompt_length
         self._vocab_size = vocab_size
         self._grammar = grammar
@@ -84,10 +84,10 @@ class Sampler:
 
     @cached_property
     def random(self) -> np.random.Generator:
-        return np.random.default_rng(self._seed % 2**64)
+        return np.random.default_rng(self.seed % 2**64)
 
     def _noise(self, sequence: Sequence[int], ids: Ids) -> Floats:
-        return gumbel_noise(self._seed, len(sequence) - self._prompt_length, ids)
+        return gumbel_noise(self.seed, len(sequence) - self._prompt_length, ids)
 
     def _mask(self, grammar: Grammar | None, sequence: Sequence[int]) -> Mask | None:
         return grammar.allowed(sequence[self._prompt_length :]) if grammar else None

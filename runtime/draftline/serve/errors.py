@@ -2,14 +2,11 @@
 
 import logging
 import traceback
-from dataclasses import fields
 from typing import Any
 
 from draftline.errors import DraftlineError, OptionError, PromptError
-from draftline.inputs.options import Options
 
 _log = logging.getLogger(__name__)
-_OPTIONS = {field.name for field in fields(Options)}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -34,9 +31,10 @@ def as_api_error(error: BaseException) -> ApiError:
     """Logs what is the service's own fault."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, OptionError | PromptError):
-        subject = str(error).partition(" ")[0]
-        return ApiError(str(error), subject if subject in _OPTIONS else None)
+    if isinstance(error, OptionError):
+        return ApiError(str(error), error.param)
+    if isinstance(error, PromptError):
+        return ApiError(str(error))
     if isinstance(error, DraftlineError):
         _log.error("%s", error)
         return ApiError(str(error), status=500)

@@ -17,6 +17,7 @@ from draftline.serve.call_parser import CallParser
 from draftline.serve.errors import ApiError
 from draftline.serve.replies import ChatReply, CompletionReply, Reply
 from draftline.serve.schema import (
+    PLAIN_OPTIONS,
     ChatRequest,
     CompletionRequest,
     Function,
@@ -28,10 +29,6 @@ from draftline.serve.schema import (
 from draftline.serve.tools import call_grammar, detect_format
 
 _log = logging.getLogger(__name__)
-_SAME_NAME = {
-    *("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed"),
-    *("drafter", "draft_length", "acceptance"),
-}
 _RESERVED_VARIABLES = {"self", "messages", "tools"}
 # Far above any text's average. It spares the tokenizer megabytes that could never fit.
 _CHARACTERS_PER_TOKEN = 64
@@ -43,6 +40,7 @@ class ServedModel:
     def __init__(self, loaded: Loaded, name: str) -> None:
         self.name = name
         self.pipeline = loaded.pipeline
+        self.engine = loaded.engine
         self._tokenizer = loaded.tokenizer
         self._vocabulary = loaded.vocabulary
         self._tool_format = detect_format(loaded.tokenizer)
@@ -112,7 +110,7 @@ class ServedModel:
         most, penalty = request.max_completion_tokens, request.repetition_penalty
         most = request.max_tokens if most is None else most
         return Options(
-            **request.model_dump(include=_SAME_NAME),
+            **request.model_dump(include=set(PLAIN_OPTIONS)),
             # vLLM and llama.cpp turn these two off with -1, and top_k with 0 too.
             max_tokens=None if most == -1 else most,
             top_k=None if request.top_k in (-1, 0) else request.top_k,

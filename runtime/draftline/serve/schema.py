@@ -1,9 +1,11 @@
 """The fields of a request. `Options` checks the ranges."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from draftline.inputs.options import Options
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
 
@@ -107,7 +109,22 @@ class StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class Generation(_Strict):
+_TRANSLATED = ("max_tokens", "top_k", "repetition_penalty", "logit_bias", "stop", "logprobs")
+_IN_ANOTHER_FORM = ("json_schema", "prediction")
+PLAIN_OPTIONS: dict[str, Any] = {
+    option.name: (option.type, option.default)
+    for option in fields(Options)
+    if option.name not in _TRANSLATED + _IN_ANOTHER_FORM
+}
+"""The options that a request states just as `Options` does, with their types and defaults."""
+
+if TYPE_CHECKING:
+    _PlainOptions = _Strict
+else:
+    _PlainOptions = create_model("PlainOptions", __base__=_Strict, **PLAIN_OPTIONS)
+
+
+class Generation(_PlainOptions):
     """What both routes take."""
 
     model_config = ConfigDict(extra="allow")
@@ -117,22 +134,14 @@ class Generation(_Strict):
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: float = 1.0
+    temperature: float = 1.0  # OpenAI's default
     top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
     repetition_penalty: float | None = None
     repeat_penalty: float = Field(1.0, description="llama.cpp's name for repetition_penalty")
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: dict[str, Any] | None = None
-    seed: int | None = None
     stop: _Stop | Annotated[_List[_Stop], Field(max_length=limits.STOPS)] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
-    drafter: str = "auto"
-    draft_length: int | None = None
-    acceptance: str = "coupled"
     include_stats: bool = False
 
     def refuse_unsupported(self) -> None:
@@ -152,7 +161,7 @@ class ChatRequest(Generation):
     tools: _List[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({})
 
 
 class CompletionRequest(Generation):

@@ -41,7 +41,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(listener: socket.socket, model: ServedModel, max_queue: int, key: str | None) -> None:
-    metrics = Metrics()
+    metrics = Metrics(model.engine)
     with closing(Worker(model.pipeline, max_queue, metrics)) as worker:
         config = uvicorn.Config(
             create_app(model, worker, metrics, key),

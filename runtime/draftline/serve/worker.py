@@ -1,18 +1,18 @@
-"""One thread runs the model, behind a bounded queue. All else here runs on the event loop."""
+"""Hands a bounded number of requests to the engine, and their rounds to the event loop."""
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
 from draftline.api.pipeline import Pipeline
-from draftline.api.stream import Stream, by_round
+from draftline.api.stream import Stream, follow
 from draftline.engine.results import Chunk, Result
+from draftline.engine.sequence import Sequence
 from draftline.serve.errors import ApiError, as_api_error
 from draftline.serve.metrics import Metrics
 from draftline.serve.replies import Json, progress_of
@@ -42,17 +42,16 @@ class Worker:
         self._pipeline = pipeline
         self._max_queue = max_queue
         self._metrics = metrics
-        self._thread = ThreadPoolExecutor(1, "model")
+        self._prober = ThreadPoolExecutor(1, "health")
         self._arriving = 0
-        self._waiting: deque[Job] = deque()
-        self._running: Job | None = None
-        metrics.queue_depth.set_function(lambda: len(self._waiting))
-        metrics.running.set_function(lambda: self._running is not None)
-        self._thread.submit(self._probe).result()
+        self._jobs: dict[Job, Sequence] = {}
+        metrics.queue_depth.set_function(lambda: self._count(running=False))
+        metrics.running.set_function(lambda: self._count(running=True))
+        self._probe()
 
     @property
     def load(self) -> int:
-        return self._arriving + len(self._waiting) + (self._running is not None)
+        return self._arriving + len(self._jobs)
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -69,39 +68,60 @@ class Worker:
             self._arriving -= 1
 
     def submit(self, job: Job) -> None:
-        self._waiting.append(job)
-        self._start_next()
+        """The engine wakes the event loop once a round, not once a token."""
+        loop = asyncio.get_running_loop()
+
+        def on_loop(call: Callable[..., None], *arguments: object) -> None:
+            with suppress(RuntimeError):  # the loop has closed, so nobody is left to tell
+                loop.call_soon_threadsafe(call, job, *arguments)
+
+        self._jobs[job] = follow(
+            job.stream,
+            on_round=lambda chunks, stats: on_loop(
+                self._deliver, Round(chunks, progress_of(stats))
+            ),
+            on_end=lambda: on_loop(self._ended),
+        )
 
     def cancel(self, job: Job) -> None:
         job.cancelled = True
         job.stream.close()
-        if job in self._waiting:
-            self._waiting.remove(job)
-            self._finish(job, None)
+        if job in self._jobs and self._jobs[job].started_at is None:
+            self._finish(job, None)  # its place needn't wait for the pass in progress
 
     def cancel_all(self) -> None:
-        for job in filter(None, [*self._waiting, self._running]):
+        for job in list(self._jobs):
             self.cancel(job)
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._prober.shutdown()
 
-    def _start_next(self) -> None:
-        if self._running or not self._waiting:
+    def _count(self, *, running: bool) -> int:
+        return sum((s.is_running or s.has_ended) == running for s in self._jobs.values())
+
+    def _deliver(self, job: Job, event: Round) -> None:
+        if event.progress["rounds"] == 1:
+            self._metrics.first_token.observe(perf_counter() - job.arrived)
+        job.events.put_nowait(event)
+        self.healthy = True
+
+    def _ended(self, job: Job) -> None:
+        if job not in self._jobs:
             return
-        job = self._running = self._waiting.popleft()
-        self._metrics.queue_seconds.observe(perf_counter() - job.arrived)
-        loop = asyncio.get_running_loop()
-        loop.run_in_executor(self._thread, self._decode, job, loop).add_done_callback(self._ended)
-
-    def _ended(self, decoded: "asyncio.Future[ApiError | None]") -> None:
-        job, self._running = self._running, None
-        self._start_next()
-        if job:
-            self._finish(job, decoded.result())
+        failure = self._jobs[job].error
+        error = as_api_error(failure) if failure else None
+        if error and error.status >= 500:
+            checked = asyncio.get_running_loop().run_in_executor(self._prober, self._check_health)
+            checked.add_done_callback(lambda _: self._finish(job, error))
+        else:
+            self._finish(job, error)
 
     def _finish(self, job: Job, error: ApiError | None) -> None:
-        result = job.stream.result
+        if not (sequence := self._jobs.pop(job, None)):
+            return
+        if sequence.started_at is not None:
+            self._metrics.queue_seconds.observe(sequence.started_at - job.arrived)
+        result = sequence.result()
         outcome = "error" if error else "cancelled" if job.cancelled else result.finish_reason
         stats = result.stats
         # A client that is still there for a cancelled answer was cut off by a second signal.
@@ -113,22 +133,6 @@ class Worker:
             f"cached; {stats.new_tokens} new at {stats.tokens_per_second:.1f} per second, "
             f"{stats.tokens_per_round:.2f} per round"
         )
-
-    def _decode(self, job: Job, loop: asyncio.AbstractEventLoop) -> ApiError | None:
-        """On the model's thread. It wakes the event loop once a round, not once a token."""
-        try:
-            for chunks, stats in by_round(job.stream):
-                if stats.rounds == 1:
-                    self._metrics.first_token.observe(perf_counter() - job.arrived)
-                loop.call_soon_threadsafe(job.events.put_nowait, Round(chunks, progress_of(stats)))
-                self.healthy = True
-        except BaseException as failure:  # a panic in a Rust library is not an Exception
-            job.stream.close()
-            error = as_api_error(failure)
-            if error.status >= 500:
-                self._check_health()
-            return error
-        return None
 
     def _check_health(self) -> None:
         try:

@@ -1,6 +1,6 @@
 """A bundle's tokenizer, chat template and end tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -32,7 +32,7 @@ class Tokenizer:
             source = (bundle.folder / text.chat_template).read_bytes().decode()
             self.template = ChatTemplate(source, text.special_tokens)
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, *, may_be_empty: bool = False) -> list[int]:
         items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if isinstance(items, str):
             ids = self.encode(items, add_special_tokens=True)
@@ -43,8 +43,14 @@ class Tokenizer:
             )
         else:
             ids = self.encode_chat(items) if is_chat(items) else list(items)
-        if not ids:
+        if not (ids or may_be_empty):
             raise PromptError("the prompt is empty")
+        return self.check_ids(ids)
+
+    def check_ids(self, ids: Iterable[int]) -> list[int]:
+        if isinstance(ids, bytes | bytearray) or not isinstance(ids, Iterable):
+            raise PromptError(f"token ids come in a list, not as {type(ids).__name__}")
+        ids = list(ids)
         for token in ids:
             whole = type(token) is int or (isinstance(token, Integral) and type(token) is not bool)
             if not whole or not 0 <= token < self._vocab_size:

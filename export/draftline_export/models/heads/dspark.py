@@ -123,7 +123,8 @@ def describe_block_head(setting: Setting) -> BlockHead:
     if any(block.attention.window for block in blocks):
         raise config.error("a block head with sliding layers is not supported")
     size, mask = config.size("block_size"), section.get("mask_token_id", int)
-    if size <= is_z_lab:
+    depth = size - 1 if is_z_lab else size  # there, the last token's row predicts nothing
+    if depth < 1:
         raise config.error("'block_size' leaves no row to predict with")
     if not 0 <= mask < setting.target.embedding.outputs:
         raise section.error(f"mask_token_id {mask} is not one of the target's tokens")
@@ -134,7 +135,7 @@ def describe_block_head(setting: Setting) -> BlockHead:
         hidden=hidden,
         taps=taps,
         size=size,
-        depth=size - is_z_lab,  # there, the last token's row predicts nothing
+        depth=depth,
         own_columns=1,
         states_out=1 if own_share else 0,
         mask_token=mask,

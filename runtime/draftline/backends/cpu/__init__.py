@@ -7,7 +7,7 @@ from draftline.backends.cpu.kernel_backend import KernelBackend
 from draftline.backends.cpu.library import KernelsUnavailableError, load_library
 from draftline.backends.cpu.optimum_backend import GRAPH, OptimumBackend
 from draftline.backends.cpu.stock_backend import StockBackend
-from draftline.backends.memory import check_memory
+from draftline.backends.memory import fit_cache, log_cache
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle
 from draftline.system.machine import usable_memory
@@ -30,5 +30,6 @@ def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
     }
     kinds |= dict.fromkeys(on_kernels, KernelBackend)
     value_bytes = {role: kind.cache_type.itemsize for role, kind in kinds.items()}
-    check_memory(bundle, settings, value_bytes, usable_memory())
+    settings = fit_cache(bundle, settings, value_bytes, usable_memory(), on_kernels=on_kernels)
+    log_cache(settings)
     return {role: kind(bundle, role, settings) for role, kind in kinds.items()}

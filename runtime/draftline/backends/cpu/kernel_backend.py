@@ -1,69 +1,88 @@
-"""A model on Draftline's own operators: exact chains and trees over a float16 cache."""
+"""A model on Draftline's own operators: exact chains, trees and batches over a paged cache."""
 
+import json
 from collections.abc import Sequence
 
 import numpy as np
 
-from draftline.backends.base import Logits
+from draftline.backends.base import Output, Segment
 from draftline.backends.cpu.buffers import allocate
 from draftline.backends.cpu.library import load_library
 from draftline.backends.cpu.packing import pack_matrices
-from draftline.backends.cpu.session import CpuSession
+from draftline.backends.cpu.session import PREFILL_CHUNK, CpuSession
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle
-from draftline.bundle.kernel_format import KEY_BLOCK, MATRIX_TABLE_KEY
+from draftline.bundle.kernel_format import MATRIX_TABLE_KEY, PAGE, ROTATIONS_KEY
+from draftline.bundle.rotation import rotation_tables
 
 
-class KernelBackend(CpuSession):
+class KernelBackend:
     cache_type = np.dtype(np.float16)
-    supports_trees = True
+    is_paged = supports_trees = True
+    page_size = PAGE
+    prefill_chunk = PREFILL_CHUNK
 
     def __init__(self, bundle: Bundle, role: str, settings: Settings) -> None:
-        library = load_library()
-        super().__init__(bundle, role, settings, "kernels", library.path)
+        library, model = load_library(), bundle.manifest.models[role]
         self.description = f"cpu, {library.selected} kernels, {settings.threads} threads"
-        model = self._model
-        table = self._session.get_modelmeta().custom_metadata_map[MATRIX_TABLE_KEY]
+        self.vocab_size = model.vocab_size
+        self.max_context = settings.context_of(model, on_kernels=True)
+        self.max_rows = model.max_rows(bundle.manifest.max_draft)
+        self.page_count = int((settings.contexts or 1) * -(-self.max_context // PAGE))
+        self.hidden_width = model.states_out
+        self._session = session = CpuSession(
+            bundle, role, "kernels", settings.threads, library.path
+        )
+
+        table = session.metadata[MATRIX_TABLE_KEY]
         matrices = pack_matrices(library, bundle.folder / model.weights, table, settings.threads)
         self.streamed_bytes = sum(matrix.size for matrix in matrices.values())
+        pages = (model.layers, model.kv_heads, self.page_count)
+        self._keys = allocate((*pages, model.head_dim, PAGE), self.cache_type, huge_pages=False)
+        self._values = allocate((*pages, PAGE, model.head_dim), self.cache_type, huge_pages=False)
+        self._binding = session.new_binding()
+        by_position = (model.layers, model.kv_heads, self.page_count * PAGE, model.head_dim)
+        bound = {**matrices, "keys": self._keys, "values": self._values.reshape(by_position)}
+        for rotation in json.loads(session.metadata.get(ROTATIONS_KEY, "[]")):
+            tables = rotation_tables(
+                rotation["frequencies"], rotation["magnitude"], self.max_context
+            )
+            bound |= zip(rotation["inputs"], tables, strict=True)
+        # Format 1 has no layout. Its operators get one through `parents`, and don't read `past`.
+        self._layout_name = "parents" if "past" in model.graphs["kernels"].inputs else "layout"
+        for name, array in {**bound, "past": np.zeros(1, np.int32)}.items():
+            session.bind(self._binding, name, array)
 
-        blocks = -(-self.max_context // KEY_BLOCK)
-        heads = (model.layers, model.kv_heads)
-        shapes = (
-            (*heads, blocks, model.head_dim, KEY_BLOCK),
-            (*heads, blocks * KEY_BLOCK, model.head_dim),
-        )
-        self._caches = [
-            [allocate(shape, self.cache_type, huge_pages=False) for shape in shapes]
-            for _ in range(self.slots)
-        ]
-        for slot, (keys, values) in enumerate(self._caches):
-            for name, array in {**matrices, "keys": keys, "values": values}.items():
-                self._bind(slot, name, array)
+    def forward(self, segments: Sequence[Segment]) -> list[Output]:
+        tokens: list[int] = []
+        wanted: list[int] = []
+        layout, shares = [len(segments)], []
+        for segment in segments:
+            first_row, first_wanted = len(tokens), len(wanted)
+            tokens += segment.tokens
+            wanted += [first_row + row for row in segment.wanted]
+            shares.append((slice(first_wanted, len(wanted)), slice(first_row, len(tokens))))
+            pages = segment.pages[: -(-(segment.start + len(segment.tokens)) // PAGE)]
+            layout += [len(segment.tokens), segment.start, len(pages), *segment.parents, *pages]
+        states = [segment.states for segment in segments if segment.states is not None]
+        inputs = {"tokens": tokens, "wanted": wanted, self._layout_name: layout}
+        logits, hidden = self._session.run(self._binding, inputs, states)
+        return [Output(logits[results], hidden[rows]) for results, rows in shares]
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> None:
-        self.verify(slot, start, tokens, range(-1, len(tokens) - 1), [])
-
-    def verify(
-        self,
-        slot: int,
-        start: int,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        wanted: Sequence[int],
-    ) -> Sequence[Logits]:
-        inputs = {"tokens": tokens, "parents": parents, "past": [start], "wanted": wanted}
-        return self._run(slot, inputs)
-
-    def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
-        keys, values = self._caches[slot]
+    def commit(self, pages: Sequence[int], start: int, path: Sequence[int]) -> None:
         for depth, row in enumerate(path):
             if row != depth:
-                to, source = start + depth, start + row
-                values[:, :, to] = values[:, :, source]
-                moved = keys[:, :, source // KEY_BLOCK, :, source % KEY_BLOCK].copy()
-                keys[:, :, to // KEY_BLOCK, :, to % KEY_BLOCK] = moved
+                to, to_place = pages[(start + depth) // PAGE], (start + depth) % PAGE
+                source, place = pages[(start + row) // PAGE], (start + row) % PAGE
+                self._values[:, :, to, to_place] = self._values[:, :, source, place].copy()
+                self._keys[:, :, to, :, to_place] = self._keys[:, :, source, :, place].copy()
+
+    def copy_page(self, source: int, to: int) -> None:
+        for keys_or_values in (self._keys, self._values):
+            for layer in keys_or_values:  # numpy copies through a buffer, which this keeps small
+                layer[:, to] = layer[:, source]
 
     def close(self) -> None:
-        super().close()
-        self._caches.clear()
+        self._binding = None
+        self._session.close()
+        self._keys = self._values = np.zeros(0, self.cache_type)

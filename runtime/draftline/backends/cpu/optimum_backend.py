@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Logits, require_chain
-from draftline.backends.cpu.session import session_options
+from draftline.backends.base import Output, Segment
+from draftline.backends.cpu.session import PREFILL_CHUNK, session_options
 from draftline.backends.cpu.stock_backend import padded
 from draftline.backends.host_logits import HostLogits
 from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.backends.settings import Settings
+from draftline.backends.slots import SlotBackend
 from draftline.bundle.folder import Bundle
 
 GRAPH = "optimum"
@@ -26,7 +27,7 @@ class OptimumSession:
     def __init__(self, path: Path, threads: int) -> None:
         options = session_options(threads)
         # Every pass has new shapes, so memory kept for the old ones would only pile up.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.enable_cpu_mem_arena = False
         with reporting_failures(f"load {path}"):
             self._session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._shapes = {value.name: value.shape for value in self._session.get_inputs()}
@@ -58,12 +59,11 @@ class OptimumSession:
         return logits, grown
 
 
-class OptimumBackend:
+class OptimumBackend(SlotBackend):
     # Three float32 copies exist during a pass: the slot's, the part that is kept, and the result.
     cache_type = np.dtype((np.float32, 3))
-    prefill_chunk = 96
-    supports_trees = False
-    states = hidden = np.zeros((0, 0), np.float32)
+    prefill_chunk = PREFILL_CHUNK
+    hidden_width = 0
 
     def __init__(self, bundle: Bundle, role: str, settings: Settings) -> None:
         model = bundle.manifest.models[role]
@@ -72,38 +72,19 @@ class OptimumBackend:
         self.vocab_size = model.vocab_size
         self.max_context = settings.context_of(model)
         self.max_rows = bundle.manifest.max_draft + 1
-        self.slots = settings.slots
+        self.page_count = settings.slots
         self._session = OptimumSession(bundle.folder / model.graphs[GRAPH].file, settings.threads)
-        self._caches = [self._session.empty_cache() for _ in range(self.slots)]
-
-    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> None:
-        self._run_chain(slot, start, tokens, [])
-
-    def verify(
-        self,
-        slot: int,
-        start: int,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        wanted: Sequence[int],
-    ) -> Sequence[Logits]:
-        require_chain(tokens, parents)
-        rows = self._run_chain(slot, start, tokens, padded(wanted))
-        return [HostLogits(row, self._role) for row in rows[: len(wanted)]]
-
-    def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
-        """A chain's rows are already in place."""
+        self._caches = [self._session.empty_cache() for _ in range(self.page_count)]
 
     def close(self) -> None:
         self._caches.clear()
         self.__dict__.pop("_session", None)
 
-    def _run_chain(
-        self, slot: int, start: int, tokens: Sequence[int], wanted: Sequence[int]
-    ) -> Floats:
+    def _run(self, slot: int, segment: Segment) -> Output:
+        tokens, start, wanted = segment.tokens, segment.start, padded(segment.wanted)
         # A learned table of positions ends with the context. No answer reaches its last row.
         if start + len(tokens) < self.max_context:
             tokens = padded(tokens)
         logits, self._caches[slot] = self._session.run(self._caches[slot], start, tokens, wanted)
-        rows: Floats = logits[0]
-        return rows
+        rows = [HostLogits(row, self._role) for row in logits[0, : len(segment.wanted)]]
+        return Output(rows, np.empty((len(segment.tokens), 0), np.float32))

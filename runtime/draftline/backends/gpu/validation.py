@@ -4,6 +4,7 @@ An engine can build cleanly and still produce garbage, and the check takes only 
 """
 
 from draftline.backends.base import Backend
+from draftline.backends.reference_run import distance_of
 from draftline.bundle.folder import Bundle
 from draftline.bundle.reference import KL_LIMITS, Reference
 from draftline.errors import DeviceError, NumericalError
@@ -18,7 +19,7 @@ def validate(backend: Backend, bundle: Bundle, role: str) -> None:
     reference = Reference.read(bundle.folder / model.reference.file)
     subject, limit = f"the {role} model ({backend.description})", KL_LIMITS[model.precision]
     try:
-        kl = max(reference.distance_of(backend, winding=w).kl for w in (False, True))
+        kl = max(distance_of(backend, reference, winding=w).kl for w in (False, True))
     except NumericalError as error:
         raise RefusedModelError(
             f"{subject} gives NaN or infinite logits on the bundle's reference text, most likely "

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from draftline.backends.base import Backend
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.validation import RefusedModelError, validate
-from draftline.backends.memory import check_gpu_memory
+from draftline.backends.memory import fit_gpu_cache, log_cache
 from draftline.backends.settings import Settings
 from draftline.backends.tensorrt.backend import TensorRtBackend
 from draftline.backends.tensorrt.builder import BuildTarget
@@ -46,7 +46,7 @@ class _Opener:
 
     def open_all(self) -> dict[str, TensorRtBackend]:
         bundle, engines = self._bundle, self._engines
-        check_gpu_memory(bundle, self._settings, self._available)
+        fit_gpu_cache(bundle, self._settings, self._available)
         # Every build ends before any load begins, because a build needs the most memory.
         files = [engines.obtain(role, engines.graphs(role)) for role in bundle.manifest.models]
         backends = {}
@@ -55,7 +55,8 @@ class _Opener:
             for engine in loaded:
                 on_failure.callback(engine.close)
             overhead = sum(engine.overhead_bytes(bundle) for engine in loaded)
-            check_gpu_memory(bundle, self._settings, self._available, overhead)
+            self._settings = fit_gpu_cache(bundle, self._settings, self._available, overhead)
+            log_cache(self._settings)
             for engine in loaded:
                 backends[engine.file.role] = backend = self._start(engine)
                 on_failure.callback(backend.close)

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.arrays import Floats
-from draftline.backends.base import Logits
+from draftline.backends.base import Logits, Output, Segment
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.format import top_count
 from draftline.backends.gpu.stream import CudaStream
 from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.settings import Settings
+from draftline.backends.slots import SlotBackend
 from draftline.backends.tensorrt.buffers import MirroredRows, MirroredTensors
 from draftline.backends.tensorrt.cache import DeviceCache
 from draftline.backends.tensorrt.engine import TensorRtEngine
@@ -36,7 +37,7 @@ _LEAST_SPAN = 256
 logger = logging.getLogger("draftline")
 
 
-class TensorRtBackend:
+class TensorRtBackend(SlotBackend):
     """Each shape needs a CUDA graph and a context of its own. Rounding a pass's rows and span up
     to powers of two keeps the shapes few, and costs little while memory is the limit."""
 
@@ -53,7 +54,8 @@ class TensorRtBackend:
         self.description = f"tensorrt, {file.graph} graph, {file.key.target}"
         self.vocab_size = model.vocab_size
         self.max_context = settings.context_of(model)
-        self.slots = settings.slots
+        self.page_count = settings.slots
+        self.hidden_width = model.states_out
         self.prefill_chunk = profiles[PREFILL].most.rows
         self.max_rows = model.max_rows(bundle.manifest.max_draft)
         self._replays: dict[tuple[int, int, int], Callable[[], None]] = {}
@@ -71,32 +73,43 @@ class TensorRtBackend:
     def warm_up(self) -> None:
         """Captures the first graphs now, so that the planner doesn't take it for a pass's cost."""
         most = min(self.max_rows, self.max_context)
-        for slot in range(self.slots):
+        for slot in range(self.page_count):
             for rows in {min(1 << power, most) for power in range(most.bit_length() + 1)}:
-                self.verify(slot, 0, [0] * rows, range(-1, rows - 1), ())
+                self._run(slot, Segment.chain([slot], 0, [0] * rows, wanted=[0]))
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> None:
+    def commit(self, pages: Sequence[int], start: int, path: Sequence[int]) -> None:
+        if path and path[-1] >= len(path):
+            self._activate()
+            self._cache.keep(pages[0], start, path)
+
+    def close(self) -> None:
+        self._release()
+
+    def _run(self, slot: int, segment: Segment) -> Output:
+        count, logits = len(segment.tokens), list[Logits]()
+        verifies = bool(segment.wanted) or not segment.is_chain
+        self._begin(slot, segment.start, count, self.max_rows if verifies else self.prefill_chunk)
+        if segment.states is not None:
+            self._states.host[:count] = segment.states
+        if verifies:
+            logits += self._verify(slot, segment)
+        else:
+            self._prefill(slot, segment.start, segment.tokens)
+        return Output(logits, self._hidden.host[:count].copy())
+
+    def _prefill(self, slot: int, start: int, tokens: Sequence[int]) -> None:
         rows = len(tokens)
-        self._begin(slot, start, rows, self.prefill_chunk)
         _fill(self._prefill_inputs, start, tokens, _chain(rows))
         size = PassSize(rows, 1, self._span(start + rows))
         self._bind(self._prefill_context, slot, size, self._prefill_inputs)
         self._enqueue(self._prefill_context, self._prefill_inputs, rows)
         self._finish(slot, start, rows, rows)
 
-    def verify(
-        self,
-        slot: int,
-        start: int,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        wanted: Sequence[int],
-    ) -> Sequence[Logits]:
-        count = len(tokens)
-        self._begin(slot, start, count, self.max_rows)
+    def _verify(self, slot: int, segment: Segment) -> Sequence[Logits]:
+        start, tokens, count = segment.start, segment.tokens, len(segment.tokens)
         rows = min(1 << (count - 1).bit_length(), self.max_rows, self.max_context - start)
-        _fill(self._inputs, start, tokens, _tree(tuple(parents), rows))
-        self.states[count:rows] = self.states[0]
+        _fill(self._inputs, start, tokens, _tree(tuple(segment.parents), rows))
+        self._states.host[count:rows] = self._states.host[0]
         shape = (slot, rows, self._span(start + rows))
         (self._replays.get(shape) or self._prepare(*shape))()
         self._finish(slot, start, count, rows)
@@ -107,21 +120,13 @@ class TensorRtBackend:
         if not math.isfinite(sum(totals)):
             self._poisoned.add(slot)
         ids, logits = host["top_ids"][:count].astype(np.intp), host["top_logits"][:count].copy()
-        return PassSummary(ids, logits, totals, self._fetch_row, self.engine_file.role).rows(wanted)
-
-    def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
-        if path and path[-1] >= len(path):
-            self._activate()
-            self._cache.keep(slot, start, path)
-
-    def close(self) -> None:
-        self.states = self.hidden = np.zeros((0, 0), np.float32)  # they were pinned memory
-        self._release()
+        summary = PassSummary(ids, logits, totals, self._fetch_row, self.engine_file.role)
+        return summary.rows(segment.wanted)
 
     def _allocate(self) -> None:
         stream, rows, vocab_size = self._stream, self.max_rows, self.vocab_size
         graph, longest = self.engine_file.graph, max(rows, self.prefill_chunk)
-        self._cache = DeviceCache(stream, self._model, graph, self.max_context, self.slots)
+        self._cache = DeviceCache(stream, self._model, graph, self.max_context, self.page_count)
         self._inputs = _pass_inputs(stream, rows)
         self._prefill_inputs = _pass_inputs(stream, self.prefill_chunk)
         top = (rows, top_count(vocab_size))
@@ -139,7 +144,6 @@ class TensorRtBackend:
         counting.upload()
         self._states = MirroredRows(stream, longest, self._model.states_in)
         self._hidden = MirroredRows(stream, longest, self._model.states_out)
-        self.states, self.hidden = self._states.host, self._hidden.host
         self._addresses = {
             STATES_IN: self._states.address,
             STATES_OUT: self._hidden.address,

@@ -1,0 +1,136 @@
+"""A model's pool of pages, and one sequence's cache in it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from draftline.arrays import Floats
+from draftline.backends.base import Backend
+from draftline.cache.pages import Keys, Page, PageTree, shared_length
+
+# A slot's tail this short is cheaper to recompute than a slot is worth.
+_DISPOSABLE_TOKENS = 32
+
+
+class CachePool:
+    def __init__(self, backend: Backend, *, keeps_states: bool = False) -> None:
+        """The target's pool `keeps_states`, so that a head can catch up at any time."""
+        self.backend = backend
+        self.tree = PageTree(backend.page_count, backend.page_size)
+        width = backend.hidden_width if keeps_states else 0
+        self.states: Floats = np.zeros((backend.page_count, backend.page_size, width), np.float32)
+
+    @property
+    def pages_in_use(self) -> int:
+        return self.backend.page_count - self.tree.available
+
+    def pages_for(self, positions: int) -> int:
+        return -(-min(positions, self.backend.max_context) // self.backend.page_size)
+
+    def cached_length(self, keys: Keys) -> int:
+        """About how many of `keys` a new cache would start with."""
+        pages = self.tree.full_pages(keys)
+        return len(pages) * self.backend.page_size + max(
+            self._next(pages, keys).values(), default=0
+        )
+
+    def open(self, keys: Keys, positions: int) -> "Cache | None":
+        """A cache that starts with what the pool has of `keys`, and has room for `positions`.
+
+        None, with nothing changed, when too few pages are available.
+        """
+        pages = self.tree.full_pages(keys)
+        missing = self.pages_for(positions) - len(pages)
+        if missing + sum(not page.users for page in pages) > self.tree.available:
+            return None
+        for page in pages:
+            self.tree.use(page)
+        if missing:
+            pages.append(self._part_filled_page(pages, keys))
+        cache = Cache(self, pages)
+        cache.reserve(positions)
+        return cache
+
+    def _next(self, pages: list[Page], keys: Keys) -> dict[Page, int]:
+        """The pages that follow `pages` and go on as `keys` do, and for how many positions."""
+        start, parent = len(pages) * self.backend.page_size, pages[-1] if pages else self.tree.root
+        rest = keys[start : start + self.backend.page_size]
+        return {page: n for page in parent.children if (n := shared_length(page.keys, rest))}
+
+    def _part_filled_page(self, pages: list[Page], keys: Keys) -> Page:
+        """It takes over an idle page where little is lost by that, and otherwise copies one."""
+        shared, is_paged = self._next(pages, keys), self.backend.is_paged
+
+        def loses_little(page: Page) -> bool:
+            lost = len(page.keys) - shared[page]
+            if is_paged:
+                return not lost and shared[page] == max(shared.values())
+            return lost <= max(shared[page], _DISPOSABLE_TOKENS)
+
+        if spare := [page for page in shared if not page.users and loses_little(page)]:
+            page = max(spare, key=lambda page: (shared[page], -len(page.keys)))
+            del page.keys[shared[page] :]
+            return self.tree.use(page)
+        page = self.tree.allocate()
+        # A slot can't be copied, but the one that was just dropped still holds its text.
+        sources = [source for source in shared if is_paged or source.index == page.index]
+        if not sources:
+            return page
+        source = max(sources, key=shared.__getitem__)
+        if source.index != page.index:
+            self.backend.copy_page(source.index, page.index)
+            self.states[page.index] = self.states[source.index]
+        parent = pages[-1] if pages else self.tree.root
+        return self.tree.fill(page, parent, source.keys[: shared[source]])
+
+
+class Cache:
+    """It only grows, and only after a pass has succeeded, so requests can fail or vanish freely.
+
+    Rows past `length` are the sequence's own, for drafts.
+    """
+
+    def __init__(self, pool: CachePool, pages: list[Page]) -> None:
+        self.backend = pool.backend
+        self._pool = pool
+        self._pages = pages
+        self.length = sum(len(page.keys) for page in pages)
+
+    @property
+    def pages(self) -> list[int]:
+        return [page.index for page in self._pages]
+
+    def reserve(self, positions: int) -> bool:
+        missing = self._pool.pages_for(positions) - len(self._pages)
+        if missing > self._pool.tree.available:
+            return False
+        self._pages += [self._pool.tree.allocate() for _ in range(missing)]
+        return True
+
+    def extend(self, keys: Keys, states: Floats | None = None) -> None:
+        """Records that the rows which follow `length` are in place, and will stay."""
+        pool, size, done = self._pool, self.backend.page_size, 0
+        while done < len(keys):
+            number, place = divmod(self.length, size)
+            page, count = self._pages[number], min(size - place, len(keys) - done)
+            if states is not None and pool.states.size:
+                pool.states[page.index, place : place + count] = states[done : done + count]
+            parent = self._pages[number - 1] if number else pool.tree.root
+            self._pages[number] = pool.tree.fill(page, parent, keys[done : done + count])
+            self.length += count
+            done += count
+
+    def keep(self, path: Sequence[int], keys: Keys, hidden: Floats) -> None:
+        """Extends the cache by one path through the tree that has just run."""
+        self.backend.commit(self.pages, self.length, path)
+        self.extend(keys, hidden[path] if hidden.size else None)
+
+    def states(self, start: int, end: int) -> Floats:
+        numbers, places = np.divmod(np.arange(start, end), self.backend.page_size)
+        states: Floats = self._pool.states[np.array(self.pages)[numbers], places]
+        return states
+
+    def release(self) -> None:
+        """Its text stays in the pool, for as long as the pages aren't needed."""
+        while self._pages:
+            self._pool.tree.release(self._pages.pop())

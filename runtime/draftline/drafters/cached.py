@@ -1,0 +1,73 @@
+"""The part of a draft session that keeps a cache in step with the target's."""
+
+from abc import abstractmethod
+
+from draftline.arrays import Floats
+from draftline.backends.base import Segment
+from draftline.cache.pages import Keys
+from draftline.cache.pool import Cache, CachePool
+from draftline.planning.drafter import Session
+from draftline.planning.passes import Steps
+
+
+class CachedSession(Session):
+    """It opens its cache only when it is first needed, so an idle drafter costs nothing."""
+
+    _cache: Cache
+    _held_back = 0
+    """How many of the target's last positions it leaves for its own step to run."""
+
+    def __init__(self, pool: CachePool, tokens: list[int], target: Cache) -> None:
+        self._pool = pool
+        self._backend = pool.backend
+        self._tokens = tokens
+        self._target = target
+        self._is_open = False
+
+    def reserve(self) -> bool:
+        positions = len(self._tokens) - 1 + self._backend.max_rows
+        if self._is_open:
+            return self._cache.reserve(positions)
+        if cache := self._pool.open(self._text_keys(), positions):
+            self._cache, self._is_open = cache, True
+        return self._is_open
+
+    def lag(self) -> int:
+        if len(self._tokens) > self._backend.max_context:  # the text has outgrown the drafter
+            return 0
+        cached = (
+            self._cache.length if self._is_open else self._pool.cached_length(self._text_keys())
+        )
+        return max(0, self._target.length - self._held_back - cached)
+
+    def catch_up(self) -> Steps:
+        if self.reserve() and (count := min(self.lag(), self._backend.prefill_chunk)):
+            start = self._cache.length
+            tokens, states = self._inputs(start, start + count)
+            yield self._backend, Segment.chain(self._cache.pages, start, tokens, (), states)
+            self._cache.extend(self._keys(start, start + count))
+
+    def close(self) -> None:
+        if self._is_open:
+            self._cache.release()
+
+    def _has_room(self, rows: int) -> bool:
+        """For so many rows after the root's."""
+        return len(self._tokens) + rows <= self._backend.max_context and self.reserve()
+
+    def _catch_up_to_fit(self, rows: int) -> Steps:
+        """Until one segment can hold both the rest of the lag and `rows` more."""
+        backend = self._backend
+        most = backend.prefill_chunk if backend.is_paged else backend.max_rows
+        while (lag := self.lag()) and lag + rows > most:
+            yield from self.catch_up()
+
+    def _text_keys(self) -> Keys:
+        return self._keys(0, max(0, len(self._tokens) - 1 - self._held_back))
+
+    def _keys(self, start: int, end: int) -> Keys:
+        return self._tokens[start:end]
+
+    @abstractmethod
+    def _inputs(self, start: int, end: int) -> tuple[list[int], Floats | None]:
+        """The tokens and the states of these rows of the cache."""

@@ -1,0 +1,112 @@
+"""The loop. One step is one pass of the target, for every request that runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from time import perf_counter
+
+from draftline.backends.base import Backend
+from draftline.cache.pool import CachePool
+from draftline.engine.admission import Admission
+from draftline.engine.scheduler import Batch, Scheduler, most_rows
+from draftline.engine.shares import Prefill, Round, Times
+from draftline.engine.speculation import Speculations
+from draftline.planning.draft import Draft
+from draftline.planning.drafter import Drafter
+from draftline.planning.drafting import Clock
+from draftline.planning.passes import forward_each, run_together
+from draftline.planning.planner import Planner, Timing
+
+
+@dataclass
+class PassTotals:
+    passes: int = 0
+    segments: int = 0
+    rows: int = 0
+
+
+class Engine:
+    """One thread steps it. Others may only call `admission.add` and `speculations.choose`."""
+
+    def __init__(
+        self, target: Backend, drafters: Iterable[Drafter], clock: Clock = perf_counter
+    ) -> None:
+        """`drafters` are asked in order, so the cheapest comes first."""
+        self.target = target
+        self.drafters = {drafter.name: drafter for drafter in drafters}
+        self.pool = CachePool(target, keeps_states=True)
+        self.admission = Admission(self.pool, clock)
+        self.speculations = Speculations(target, self.drafters)
+        self.totals = PassTotals()
+        self._planner = Planner(self.drafters, most_rows(target), clock)
+        self._scheduler = Scheduler(target, self._planner)
+        self._clock = clock
+
+    def step(self) -> None:
+        began = self._clock()
+        # Admit: requests join and leave, and each gets a round or a chunk of its prompt.
+        batch = self._scheduler.next_batch(self.admission.admit())
+
+        # Propose: the drafters grow a tree for each round, and the planner cuts them to size.
+        self._prefill_drafters(batch)
+        drafts = [sequence.new_draft() for sequence in batch.rounds]
+        self._planner.plan(drafts, batch.prompt_rows)
+        rounds = _rounds(batch, drafts)
+        shares: list[Round | Prefill] = [*rounds]
+        shares += [Prefill(request, rows) for request, rows in batch.prompts.items()]
+
+        # Forward: the target reads its weights once for all of them.
+        drafted = self._clock()
+        outputs = forward_each(self.target, [share.segment for share in shares])
+        verified = self._clock()
+
+        # Accept: each round writes the drafts that the target agrees with, and one token more.
+        for share, output in zip(shares, outputs, strict=True):
+            with share.request.failing_alone():
+                if isinstance(output, BaseException):
+                    raise output
+                share.accept(output)
+
+        times = Times(began, drafted, verified, self._clock())
+        if not any(share.request.error for share in shares):
+            self._planner.learn(
+                drafts, Timing(batch.prompt_rows, verified - drafted, times.ended - began)
+            )
+        self._end_step(batch, shares, times)
+
+    def fail_all(self, error: BaseException) -> None:
+        for request in self.admission.requests():
+            if not request.has_ended:
+                request.error = error
+                request.end_step()
+
+    def pools(self) -> list[CachePool]:
+        return [self.pool, *(drafter.pool for drafter in self.drafters.values() if drafter.pool)]
+
+    def forget_texts(self) -> None:
+        """Drops every cached prefix. No request may be running."""
+        for pool in self.pools():
+            pool.tree.drop_idle()
+
+    def _prefill_drafters(self, batch: Batch) -> None:
+        work = {session: session.catch_up() for session in batch.lagging}
+        for session, error in run_together(work).items():
+            batch.lagging[session].error = error
+
+    def _end_step(self, batch: Batch, shares: list[Round | Prefill], times: Times) -> None:
+        self.totals.passes += bool(shares)
+        for share in shares:
+            self.totals.segments += 1
+            self.totals.rows += len(share.segment.tokens)
+            if isinstance(share, Round):
+                share.record_times(times)
+        for request in batch.prefilling:
+            request.stats.prefill_seconds += times.ended - times.began
+        for request in (*batch.rounds, *batch.prefilling):
+            request.end_step()
+
+
+def _rounds(batch: Batch, drafts: list[Draft]) -> list[Round]:
+    """A sequence whose drafter failed leaves the pass."""
+    for sequence, draft in zip(batch.rounds, drafts, strict=True):
+        sequence.error = draft.error
+    return [Round(s, draft) for s, draft in zip(batch.rounds, drafts, strict=True) if not s.error]

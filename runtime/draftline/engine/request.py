@@ -1,0 +1,90 @@
+"""What every kind of request has: a text, a cache for it, and a way to end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from draftline.backends.base import Output, Segment
+from draftline.cache.pool import Cache, CachePool
+from draftline.engine.stats import Stats
+
+
+class Request(ABC):
+    """Other threads set `is_cancelled`, and read what `end_step` has published."""
+
+    cache: Cache
+    """Only while it runs."""
+
+    def __init__(self, tokens: list[int], stats: Stats) -> None:
+        self.tokens = tokens
+        self.stats = stats
+        self.error: BaseException | None = None
+        self.is_cancelled = False
+        self.is_awaited = False
+        self.is_running = False
+        self.has_ended = False
+        self.arrived_at: float | None = None
+        self.started_at: float | None = None
+
+    @property
+    def unread_prompt(self) -> int:
+        """What is left to prefill. The last token waits for a round, whose root it is."""
+        return len(self.tokens) - 1 - self.cache.length
+
+    @property
+    def should_end(self) -> bool:
+        return self.is_cancelled or self.error is not None or self.is_complete
+
+    @property
+    @abstractmethod
+    def is_complete(self) -> bool: ...
+
+    @property
+    def is_neglected(self) -> bool:
+        """Whether it has run so far ahead of its reader that it should give way."""
+        return False
+
+    @abstractmethod
+    def reusable_prefix(self) -> list[int]:
+        """What needn't be computed if the pool has it."""
+
+    def positions_needed(self) -> int:
+        return len(self.tokens)
+
+    def open(self, pool: CachePool) -> bool:
+        """Takes pages for its whole text, if the pool has them."""
+        if not (cache := pool.open(self.reusable_prefix(), self.positions_needed())):
+            return False
+        self.cache, self.is_running = cache, True
+        if self.started_at is None:
+            self.stats.cached_tokens = cache.length
+        return True
+
+    def reserve(self) -> bool:
+        """Takes the further pages that its next step needs, if the pool has them."""
+        return self.cache.reserve(self.positions_needed())
+
+    def release(self) -> None:
+        """Gives back its pages. It can be opened again, and will write what it would have."""
+        if self.is_running:
+            self.is_running = False
+            self.cache.release()
+
+    def next_chunk(self, rows: int, wanted: Sequence[int] = ()) -> Segment:
+        start = self.cache.length
+        return Segment.chain(self.cache.pages, start, self.tokens[start : start + rows], wanted)
+
+    def accept_chunk(self, chunk: Segment, output: Output) -> None:
+        self.cache.extend(chunk.tokens, output.hidden)
+
+    def end_step(self) -> None:
+        if self.should_end:
+            self.release()
+            self.has_ended = True
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            self.error = error

@@ -1,0 +1,88 @@
+"""Decides what the running requests do in the next step, so that none starves."""
+
+from dataclasses import dataclass, field
+from itertools import count
+from weakref import WeakKeyDictionary
+
+from draftline.backends.base import Backend
+from draftline.engine.request import Request
+from draftline.engine.sequence import Sequence
+from draftline.planning.drafter import Session
+from draftline.planning.planner import Planner
+
+_MOST_ROWS = 256
+_OLDEST_PROMPT_SHARE = 0.25
+
+
+@dataclass
+class Batch:
+    rounds: list[Sequence] = field(default_factory=list)
+    prompts: dict[Request, int] = field(default_factory=dict)
+    """The rows that each prefills."""
+    lagging: dict[Session, Sequence] = field(default_factory=dict)
+    """The draft sessions that take in a chunk of a prompt."""
+
+    @property
+    def prompt_rows(self) -> int:
+        return sum(self.prompts.values())
+
+    @property
+    def prefilling(self) -> set[Request]:
+        return {*self.prompts, *self.lagging.values()}
+
+
+def most_rows(target: Backend) -> int:
+    """In a pass that has a round."""
+    if not target.is_paged:
+        return target.max_rows
+    return max(_MOST_ROWS, target.max_rows + target.prefill_chunk)
+
+
+class Scheduler:
+    def __init__(self, target: Backend, planner: Planner) -> None:
+        self._target = target
+        self._planner = planner
+        self._steps = count(1)
+        self._last_served: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+
+    def next_batch(self, running: list[Request]) -> Batch:
+        batch, prompts = Batch(), []
+        for request in self._take_turn(running):
+            # Under load, the planner decides whether a drafter is worth its prefill.
+            if isinstance(request, Sequence) and (len(running) == 1 or not request.is_planned):
+                batch.lagging |= dict.fromkeys(request.lagging_sessions(), request)
+            if request.unread_prompt:
+                prompts.append(request)
+            elif isinstance(request, Sequence) and request not in batch.lagging.values():
+                batch.rounds.append(request)
+        if prompts:
+            rows = self._target.prefill_chunk
+            if batch.rounds:
+                rows = min(rows, self._planner.prompt_rows(len(batch.rounds)))
+            batch.prompts = _share_rows(prompts, rows)
+        return batch
+
+    def _take_turn(self, running: list[Request]) -> list[Request]:
+        """All that fit in a pass, which is one where nothing is shared. The rest go next."""
+        step, spare_rows = next(self._steps), most_rows(self._target) - self._target.prefill_chunk
+        by_wait = sorted(running, key=lambda request: self._last_served.get(request, 0))
+        for index, request in enumerate(by_wait if self._target.is_paged else by_wait[:1]):
+            rows = request.certain_rows if isinstance(request, Sequence) else 0
+            if rows <= spare_rows or not index:
+                spare_rows -= rows
+                self._last_served[request] = step
+        return [request for request in running if self._last_served.get(request) == step]
+
+
+def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
+    """The shortest goes first, but the oldest always gets a part."""
+    oldest = prompts[0]
+    shares = {oldest: min(oldest.unread_prompt, int(_OLDEST_PROMPT_SHARE * rows))}
+    rows -= shares[oldest]
+    for index, request in enumerate(sorted(prompts, key=lambda request: request.unread_prompt)):
+        missing = request.unread_prompt - shares.get(request, 0)
+        if index and missing > rows:
+            break  # it would only delay the first token of one that is about to start
+        shares[request] = shares.get(request, 0) + min(missing, rows)
+        rows -= min(missing, rows)
+    return {request: share for request, share in shares.items() if share}

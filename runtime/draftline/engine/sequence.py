@@ -1,0 +1,113 @@
+"""A request for an answer. Between rounds, the target has cached all but its last token."""
+
+from dataclasses import dataclass
+
+from draftline.cache.pool import CachePool
+from draftline.engine.answer import Answer
+from draftline.engine.request import Request
+from draftline.engine.results import Result
+from draftline.planning.calibration import Calibration
+from draftline.planning.draft import Draft, Style
+from draftline.planning.drafter import Drafter, Session
+from draftline.planning.tree import Tree
+from draftline.sampling.sampler import Sampler
+
+_MOST_UNREAD_CHUNKS = 32
+
+
+@dataclass(frozen=True)
+class Speculation:
+    drafters: list[Drafter]
+    style: Style | None
+    """None where K is fixed."""
+    max_draft: int
+    branches: bool
+
+
+class Sequence(Request):
+    def __init__(self, answer: Answer, sampler: Sampler, speculation: Speculation) -> None:
+        super().__init__(answer.tokens, answer.stats)
+        self.answer = answer
+        self.sampler = sampler
+        self.speculation = speculation
+        self.sessions: dict[str, Session] = {}
+        self.chunks_published = 0
+        self.chunks_read = 0
+        style = speculation.style
+        self._calibration = style.calibration if style else Calibration()
+
+    @property
+    def is_complete(self) -> bool:
+        return self.answer.finish_reason is not None
+
+    @property
+    def is_neglected(self) -> bool:
+        unread = self.chunks_published - self.chunks_read
+        return not self.is_awaited and unread >= _MOST_UNREAD_CHUNKS
+
+    @property
+    def is_planned(self) -> bool:
+        return self.speculation.style is not None
+
+    @property
+    def certain_rows(self) -> int:
+        """What a round may need that the planner can't refuse."""
+        return 1 if self.is_planned else 1 + self.speculation.max_draft
+
+    def reusable_prefix(self) -> list[int]:
+        return self.tokens[:-1]
+
+    def positions_needed(self) -> int:
+        return len(self.tokens) + self.speculation.max_draft
+
+    def open(self, pool: CachePool) -> bool:
+        if not super().open(pool):
+            return False
+        self.sessions = {d.name: d.open(self.tokens, self.cache) for d in self.speculation.drafters}
+        if not self.reserve():
+            self.release()
+        return self.is_running
+
+    def reserve(self) -> bool:
+        """A fixed K must draft as it would alone, so it needs its drafters' pages too."""
+        sessions = () if self.is_planned else self.sessions.values()
+        return super().reserve() and all(session.reserve() for session in sessions)
+
+    def release(self) -> None:
+        while self.sessions:
+            self.sessions.popitem()[1].close()
+        super().release()
+
+    def lagging_sessions(self) -> list[Session]:
+        """Those with a part of the prompt to take in before the first round."""
+        sessions = () if self.stats.rounds else self.sessions.values()
+        return [session for session in sessions if session.lag() and session.reserve()]
+
+    def new_draft(self) -> Draft:
+        speculation, remaining = self.speculation, self.answer.remaining
+        tree = Tree(
+            self.tokens,
+            self.sampler,
+            self._calibration,
+            max_nodes=min(speculation.max_draft, self.cache.backend.max_context - len(self.tokens)),
+            max_depth=remaining - 1,  # the target adds a token of its own
+            branches=speculation.branches,
+        )
+        return Draft(tree, self.sessions, speculation.style, remaining)
+
+    def end_step(self) -> None:
+        self.chunks_published = len(self.answer.chunks)
+        super().end_step()
+
+    def result(self) -> Result:
+        answer, has_ended = self.answer, self.has_ended
+        chunks = answer.chunks[: self.chunks_published]
+        logprobs = [chunk.logprob for chunk in chunks if chunk.logprob]
+        return Result(
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=[chunk.token_id for chunk in chunks],
+            finish_reason=(has_ended and answer.finish_reason) or "cancelled",
+            seed=self.sampler.seed,
+            logprobs=None if answer.top_count is None else logprobs,
+            stats=answer.stats,
+        )
