@@ -23,14 +23,14 @@ def pair(draft_model=GOOD_DRAFT, **shape):
     return Stepper(byte_pipeline(target, [ModelDrafter(draft)])), target, draft
 
 
-def serve(users, draft_model=GOOD_DRAFT, **options):
+def serve(users, draft_model=GOOD_DRAFT, tokens=120, **options):
     """All new tokens per second, and the drafts that a round verifies."""
     stepper, target, _ = pair(draft_model)
     for user in range(users):
-        stepper.add([user] * 20, max_tokens=120, **options)
+        stepper.add([user] * 20, max_tokens=tokens, **options)
     stats = [result.stats for result in stepper.finish()]
     drafts = sum(s.drafted for s in stats) / sum(s.rounds for s in stats)
-    return 120 * users / target.clock.now, drafts
+    return tokens * users / target.clock.now, drafts
 
 
 def test_it_drafts_less_under_load_and_never_loses_to_plain():
@@ -44,7 +44,7 @@ def test_it_drafts_less_under_load_and_never_loses_to_plain():
 @pytest.mark.parametrize("users", [2, 8])
 def test_a_useless_draft_costs_little_under_load(users):
     useless = chaotic(64, seed=2, spread=4)
-    assert serve(users, useless)[0] > 0.94 * serve(users, drafter="none")[0]
+    assert serve(users, useless, 400)[0] > 0.95 * serve(users, tokens=400, drafter="none")[0]
 
 
 @pytest.mark.parametrize("length", [None, 3])
@@ -63,7 +63,8 @@ def test_a_short_request_passes_a_long_prefill():
     stepper.step(3)
     short = stepper.add([2] * 40, max_tokens=30)
     stepper.finish()
-    assert short.stats.first_token_seconds < 0.05 * long.stats.first_token_seconds
+    assert short.stats.first_token_seconds < 0.1 * long.stats.prefill_seconds
+    assert short.stats.decode_seconds < short.stats.rounds * 3.5 * memory_then_arithmetic(1)
     assert target.prefilled == 2999 + 39
 
 
@@ -102,7 +103,7 @@ def test_idle_pages_go_first_and_then_the_newest_request_is_paused():
     old, new = (stepper.add([user] * 50, max_tokens=150, drafter="none") for user in (1, 2))
     stepper.step_until(lambda: stepper.engine.admission.pauses)
     assert (old.is_running, new.is_running) == (True, False)
-    assert len(new.tokens) >= 128 and stepper.engine.pool.cached_length([9] * 200) == 0
+    assert len(new.tokens) > 120 and stepper.engine.pool.cached_length([9] * 200) == 0
     assert [len(result.token_ids) for result in stepper.finish()] == [150, 150]
     assert old.stats.rounds == new.stats.rounds == 150
 

@@ -11,6 +11,7 @@ from draftline.planning.drafting import Clock, Drafting, fill_chains
 from draftline.planning.prices import Prices
 from draftline.planning.verify_cost import VerifyCost
 
+_FIRST_TIMINGS = 2
 _DOUBLINGS = 8
 _NARROW_EVERY = 24
 # Prompts may make a pass this many times as long, for the streams that share it.
@@ -36,8 +37,9 @@ class Planner:
         self._clock = clock
         self._verify_cost = VerifyCost(most_rows)
         self._accounts: dict[tuple[str, int], DrafterAccount] = defaultdict(DrafterAccount)
+        # By band, the steps that had no prompt rows: all of them, and those that were planned.
+        self._timed_steps = Counter[int]()
         self._steps = Counter[int]()
-        """By band: those that had no prompt rows."""
         self._context = 0
         """The mean of the last step's sequences."""
         self._plain_seconds = 0.0
@@ -45,8 +47,8 @@ class Planner:
 
     def prompt_rows(self, sequences: int) -> int:
         """The share of the waiting prompts, in a pass that has so many rounds."""
-        if not self._verify_cost.widest:
-            return self._most_rows
+        if self._timed_steps[_band(sequences)] < _FIRST_TIMINGS:
+            return 0  # it can't tell how much prompts slow a pass until it has timed one without
         seconds = self._verify_cost.seconds(self._context)
         affordable = bisect(seconds, _PREFILL_SLOWDOWN * seconds[sequences - 1])
         return max(affordable - sequences, _LEAST_PROMPT_ROWS)
@@ -65,10 +67,12 @@ class Planner:
             return
         rows = _rows(drafts) + timing.prompt_rows
         self._verify_cost.observe(rows, self._context, timing.verify_seconds)
+        band = _band(len(drafts))
+        if not timing.prompt_rows:
+            self._timed_steps[band] += 1
+            self._steps[band] += 1 if self._plain_seconds else 0
         if not self._plain_seconds:
             return
-        if not timing.prompt_rows:
-            self._steps[_band(drafts)] += 1
         for draft in drafts:
             if style := draft.style:
                 for node, token in draft.outcome.items():
@@ -77,14 +81,14 @@ class Planner:
                         style.calibration.learn(child.votes, node.asked, child.token == token)
                 if not timing.prompt_rows:
                     passes = timing.step_seconds / self._plain_seconds
-                    style.paces[_band(drafts)].record(len(draft.outcome), passes)
+                    style.paces[band].record(len(draft.outcome), passes)
         sources = [node.source for draft in drafts for node in draft.outcome if node.parent]
         for name, account in self._accounts_of(drafts).items():
             saved_seconds = sources.count(name) * self._plain_seconds / len(drafts)
             account.end_round(timing.step_seconds, saved_seconds)
 
     def _plan_adaptive(self, drafts: Sequence[Draft], taken_rows: int) -> None:
-        adaptive, band = [draft for draft in drafts if draft.style], _band(drafts)
+        adaptive, band = [draft for draft in drafts if draft.style], _band(len(drafts))
         seconds = self._verify_cost.seconds(self._context)
         self._plain_seconds = seconds[len(drafts) - 1]
         # At a new load, widths double from the plain one, so that the whole curve gets measured.
@@ -109,13 +113,13 @@ class Planner:
         used = dict.fromkeys(name for draft in drafts if draft.style for name in draft.sessions)
         names = [name for name in used if name not in self._drafters]
         names += [name for name in self._drafters if name in used]
-        return {name: self._accounts[name, _band(drafts)] for name in names}
+        return {name: self._accounts[name, _band(len(drafts))] for name in names}
 
 
 def _rows(drafts: Sequence[Draft]) -> int:
     return sum(1 + len(draft.nodes) for draft in drafts)
 
 
-def _band(drafts: Sequence[Draft]) -> int:
+def _band(sequences: int) -> int:
     """Loads within a factor of two are learned together."""
-    return (len(drafts) - 1).bit_length()
+    return (sequences - 1).bit_length()
