@@ -138,6 +138,22 @@ def test_bench_writes_a_table_json_and_a_plot(cli, bundle, tmp_path):
     assert f"{speedup:.2f}x" in ElementTree.parse(tmp_path / "int8-2.svg").getroot().itertext()
 
 
+def test_bench_reports_each_number_of_users(cli, bundle, tmp_path):
+    flags = ("--limit", 3, "--max-tokens", 12, "--users", 1, "--users", 4, "-o", tmp_path)
+    status, out, _ = cli("bench", bundle, *flags)
+    assert status == 0 and "same ids as plain decoding: 7 of 7 runs" in out
+    assert "there are 3 prompts, so some users share one" in out
+    rows = json.loads(next(tmp_path.glob("*.json")).read_text())["by_users"]
+    assert [(r["users"], r["mode"]) for r in rows] == [
+        (n, m) for n in (1, 4) for m in ("plain", "auto")
+    ]
+    for row in rows:
+        assert 0 < row["first_token_seconds"] <= row["longest_first_token_seconds"]
+        assert row["total_tokens_per_second"] > 0 and row["user_tokens_per_second"] > 0
+    assert "4 at once" in next(tmp_path.glob("*.svg")).read_text()
+    assert "--users must be an integer from 1" in cli("bench", bundle, "--users", 0)[2]
+
+
 def test_the_baseline_on_stock_operators_runs_single_rows(cli, tiny_bundle, tmp_path, monkeypatch):
     widths, run = [], CpuSession.run
     monkeypatch.setattr(CpuSession, "run", lambda *a: widths.append(len(a[2]["tokens"])) or run(*a))

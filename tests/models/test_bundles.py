@@ -6,13 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import draftline
-from draftline.api.loading import choose_settings
+from draftline.api.loading import choose_settings, load_parts
 from draftline.backends.cpu import stock_backend
 from draftline.bundle.folder import open_bundle
 from draftline.bundle.manifest import FORMAT_VERSION
@@ -234,6 +235,21 @@ def container(tmp_path, monkeypatch):
 def test_threads_follow_a_containers_limit(membership, folder, files, threads, container, bundle):
     container(membership, folder, files)
     assert choose_settings(open_bundle(bundle)).threads == threads
+
+
+@pytest.mark.parametrize(("limit", "contexts"), [(10**9, 16), (10_000_000, None), (1_200_000, 1)])
+def test_a_cache_of_no_stated_size_takes_a_quarter_of_what_is_spare(
+    limit, contexts, container, tiny_bundle
+):
+    container("0::/", "", {"memory.max": str(limit)})
+    bundle = open_bundle(tiny_bundle())
+    settings = replace(choose_settings(bundle), contexts=None)
+    backends = load_parts(bundle, settings).backends.values()
+    if contexts:
+        assert {backend.page_count * backend.page_size for backend in backends} == {512 * contexts}
+    else:
+        used = sum(backend._keys.nbytes + backend._values.nbytes for backend in backends)
+        assert 0.2 * limit < used < 0.25 * limit
 
 
 def test_131072_positions_get_a_modest_default_and_must_fit(container, tmp_path, monkeypatch):

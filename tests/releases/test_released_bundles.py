@@ -44,3 +44,21 @@ def test_a_released_bundle_gives_the_ids_that_it_gave(folder):
             for drafter in ("none", "auto", *pipeline.drafters):
                 result = pipeline.generate(STORY, options, drafter=drafter)
                 assert result.token_ids == expected[name], (name, drafter)
+
+
+@pytest.mark.parametrize("folder", ANSWERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_released_bundle_serves_many_at_once(folder):
+    expected = ANSWERS[folder]["greedy"]
+    with opened(folder) as loaded:
+        results = loaded.pipeline.generate_many(
+            [[5, 6], STORY, [7], STORY], max_tokens=len(expected)
+        )
+        assert results[1].token_ids == results[3].token_ids == expected
+        totals = loaded.engine.totals
+        assert (totals.segments > totals.passes) == loaded.backends["target"].is_paged
+
+
+def test_format_1_has_no_tables_for_a_longer_context():
+    folder = Path(__file__).parent / "8fa1eff" / "int8"
+    with pytest.raises(draftline.OptionError, match="export again with a larger --max-context"):
+        draftline.load(folder, max_context=open_parts(folder).pipeline.max_context + 1)

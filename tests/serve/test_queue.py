@@ -68,6 +68,29 @@ def test_eight_at_once_equal_their_solo_runs_and_a_ninth_gets_429(server):
     assert [content(finish(connection).json()) for connection in connections] == solo
 
 
+def test_requests_share_passes_and_a_prefix_and_the_metrics_show_it(server):
+    names = [f"draftline_{name}_total" for name in ("passes", "pass_requests", "pass_rows")]
+    before = [server.metric(name) for name in names]
+    requests = [ask("0123456789" * 30 + word, drafter="none") for word in "abcd"]
+    connections = [server.hold(requests[0]), *map(server.begin, requests[1:])]
+    wait_for(lambda: server.metric("draftline_queue_depth") == 3)
+    assert server.metric("draftline_running") == 1
+    assert 300 < server.metric("draftline_cache_tokens", state="used") < 400
+    server.steer()
+    usages = [finish(connection).json()["usage"] for connection in connections]
+    assert all(usage["prompt_tokens_details"]["cached_tokens"] >= 300 for usage in usages[1:])
+    passes, segments, rows = (server.metric(n) - b for n, b in zip(names, before, strict=True))
+    assert 2.5 * passes < segments < rows < 2 * 300
+    assert server.metric("draftline_cache_tokens", state="used") == 0
+    assert server.metric("draftline_cache_tokens", state="idle") > 300
+
+
+def test_the_log_gives_the_caches_size(server, tmp_path, bundle):
+    assert f"holds {server.metric('draftline_cache_tokens'):.0f} tokens" in server.log
+    with Server(tmp_path, bundle, "--cache-memory", "5MB") as small:
+        assert "the cache takes up to 5.0 MB" in small.log
+
+
 def test_a_fault_in_mid_stream_reaches_the_client_and_the_next_request_works(server):
     request = ask(drafter="none")
     expected = content(server.answer(request))

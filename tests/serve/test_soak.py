@@ -1,4 +1,4 @@
-"""Mixed traffic from four clients. DRAFTLINE_LONG_TESTS=1 runs 1,000 requests after a warm-up."""
+"""Mixed traffic from eight clients, on a small cache. DRAFTLINE_LONG_TESTS=1 runs the full soak."""
 
 import random
 from collections import Counter
@@ -53,7 +53,7 @@ def test_mixed_traffic_gives_no_wrong_answer_hang_or_growth(tmp_path, bundle, lo
         return kind
 
     def run(numbers):
-        with ThreadPoolExecutor(4) as clients:
+        with ThreadPoolExecutor(8) as clients:
             kinds = Counter(clients.map(visit, numbers))
         wait_for(server.is_idle)
         memory = server.metric("process_resident_memory_bytes") / 2**20
@@ -61,13 +61,17 @@ def test_mixed_traffic_gives_no_wrong_answer_hang_or_growth(tmp_path, bundle, lo
         return memory
 
     with (
-        Server(tmp_path, bundle, steered=False) as server,
+        Server(tmp_path, bundle, "--cache-slots", 1, steered=False) as server,
         draftline.load(bundle, threads=1) as pipeline,
     ):
-        # The allocator takes about this many requests to stop growing its pools.
-        warm = run(range(1500 if long_run else 48))
-        if long_run:
-            later = [run(range(start, start + 250)) for start in range(1500, 2500, 250)]
-            assert later[-1] - warm < 1.5
+        # The allocators' pools grow for a while, and a short run ends before they have stopped.
+        batch, most_growth = (750, 2) if long_run else (60, 8)
+        warm = run(range(2 * batch))
+        later = [run(range(n * batch, (n + 1) * batch)) for n in range(2, 6 if long_run else 4)]
+        assert later[-1] - warm < most_growth
+        assert server.metric("draftline_cache_tokens", state="used") == 0
+        assert server.metric("draftline_pass_requests_total") > server.metric(
+            "draftline_passes_total"
+        )
         assert server.get("/health").status == 200
         assert "ERROR" not in server.log

@@ -14,7 +14,7 @@ from draftline.bundle.kernel_format import MATRIX_TABLE_KEY, MAX_HEAD_DIM, PAGE,
 from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.cpu_common import CpuLowering
 from draftline_export.lowerings.graph import Graph, Shape
-from draftline_export.models.layers import Activation, Attention, Network, Norm
+from draftline_export.models.layers import Activation, Architecture, Attention, Network, Norm
 from draftline_export.models.rope import Rope
 from draftline_export.weights.store import Weights
 
@@ -29,9 +29,13 @@ def kernels_can_run(model: Network, weights: Weights) -> bool:
 def build_kernel_graph(model: Network, weights: Weights, max_context: int) -> Graph:
     graph = Graph({"": 21, "draftline": 1})
     lowering = _KernelLowering(graph, model, weights, max_context)
-    graph.output(
-        model.logits(lowering), "logits", ir.DataType.FLOAT, ["wanted", model.head.outputs]
-    )
+    if isinstance(model, Architecture):
+        # A prompt's rows need only their keys and values from the last block.
+        kept = graph.input("kept", INT32, ["kept"])
+        logits = model.logits(lowering, lambda x: graph.op("Gather", x, kept))
+    else:
+        logits = model.logits(lowering)
+    graph.output(logits, "logits", ir.DataType.FLOAT, ["wanted", model.head.outputs])
     graph.metadata[MATRIX_TABLE_KEY] = json.dumps(lowering.matrices)
     graph.metadata[ROTATIONS_KEY] = json.dumps(lowering.rotations)
     return graph

@@ -1,5 +1,6 @@
 """The layers that describe an architecture once, and the interface that lowers them to a device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
@@ -87,8 +88,16 @@ class Block:
         norms = (self.attention_norm, self.mlp_norm, self.output_norm, self.down_norm, *inner)
         return [norm for norm in norms if norm]
 
-    def run(self, ops: Lowering[V], x: V, layer: int, attended: V | None = None) -> V:
-        """`attended` is what the attention reads, where that isn't `x` normalized."""
+    def run(
+        self,
+        ops: Lowering[V],
+        x: V,
+        layer: int,
+        attended: V | None = None,
+        narrow: Callable[[V], V] | None = None,
+    ) -> V:
+        """`attended` is what the attention reads, where that isn't `x` normalized. `narrow` drops
+        rows once the attention has cached them."""
 
         def join(residual: V, branch: V, matrix: Matrix, norm: Norm | None) -> V:
             if norm:
@@ -99,7 +108,10 @@ class Block:
             qkv = ops.linear(x, self.qkv, norm=self.attention_norm)
         else:
             qkv = ops.linear(attended, self.qkv)
-        x = join(x, ops.attention(qkv, self.attention, layer), self.output, self.output_norm)
+        mixed = ops.attention(qkv, self.attention, layer)
+        if narrow:
+            x, mixed = narrow(x), narrow(mixed)
+        x = join(x, mixed, self.output, self.output_norm)
         hidden = ops.gated_linear(x, self.gate_up, norm=self.mlp_norm, activation=self.activation)
         return join(x, hidden, self.down, self.down_norm)
 
@@ -130,16 +142,18 @@ class Architecture:
         switches = (rope.switch for rope in ropes if rope and rope.switch)
         return min([self.max_positions, *(switch for switch in switches if switch >= context)])
 
-    def final_states(self, ops: Lowering[V]) -> V:
+    def final_states(self, ops: Lowering[V], narrow: Callable[[V], V] | None = None) -> V:
+        """`narrow` selects the rows whose final states are needed."""
         x = ops.embed(self.embedding, self.embedding_scale)
         ops.mark_residual(x, 0)
         for layer, block in enumerate(self.blocks):
-            x = block.run(ops, x, layer)
+            x = block.run(ops, x, layer, narrow=narrow if layer + 1 == len(self.blocks) else None)
             ops.mark_residual(x, layer + 1)
         return x
 
-    def logits(self, ops: Lowering[V]) -> V:
-        return ops.linear(ops.wanted_rows(self.final_states(ops)), self.head, norm=self.final_norm)
+    def logits(self, ops: Lowering[V], narrow: Callable[[V], V] | None = None) -> V:
+        wanted = ops.wanted_rows(self.final_states(ops, narrow))
+        return ops.linear(wanted, self.head, norm=self.final_norm)
 
 
 class HeadLowering(Lowering[V], Protocol[V]):

@@ -48,8 +48,10 @@ class KernelBackend:
                 rotation["frequencies"], rotation["magnitude"], self.max_context
             )
             bound |= zip(rotation["inputs"], tables, strict=True)
+        graph_inputs = model.graphs["kernels"].inputs
         # Format 1 has no layout. Its operators get one through `parents`, and don't read `past`.
-        self._layout_name = "parents" if "past" in model.graphs["kernels"].inputs else "layout"
+        self._layout_name = "parents" if "past" in graph_inputs else "layout"
+        self._narrows = "kept" in graph_inputs and not self.hidden_width
         for name, array in {**bound, "past": np.zeros(1, np.int32)}.items():
             session.bind(self._binding, name, array)
 
@@ -65,7 +67,11 @@ class KernelBackend:
             pages = segment.pages[: -(-(segment.start + len(segment.tokens)) // PAGE)]
             layout += [len(segment.tokens), segment.start, len(pages), *segment.parents, *pages]
         states = [segment.states for segment in segments if segment.states is not None]
-        inputs = {"tokens": tokens, "wanted": wanted, self._layout_name: layout}
+        # The `kept` rows are those that finish the last block, and `wanted` counts among them.
+        kept, among_kept = (
+            (wanted, range(len(wanted))) if self._narrows else (range(len(tokens)), wanted)
+        )
+        inputs = {"tokens": tokens, "kept": kept, "wanted": among_kept, self._layout_name: layout}
         logits, hidden = self._session.run(self._binding, inputs, states)
         return [Output(logits[results], hidden[rows]) for results, rows in shares]
 
