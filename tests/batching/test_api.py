@@ -116,8 +116,8 @@ def test_threads_are_batched():
 
     pipeline = byte_pipeline(target := ScriptedBackend(chaotic(), page_size=4, cost=wait_for_all))
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(pipeline.generate, [[n, n] for n in range(4)]))
-    assert max(target.batches) == 4 and len(target.batches) < 128 + 4
+        list(threads.map(pipeline.generate, [[n] for n in range(4)]))
+    assert max(target.batches) == 4 and len(target.batches) <= 128 + 1
 
 
 def test_tasks_are_batched_and_give_the_same_ids(pipeline):
