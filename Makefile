@@ -2,18 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
-RECIPE ?= configs/smollm2-$(DEVICE)-int8.toml
-BUNDLE ?= engines/smollm2$(if $(filter-out cpu,$(DEVICE)),-$(DEVICE))
+# The CUDA kernels run the CPU's bundle. A Thor needs EXTRA=gpu-cu13.
+EXPORTED_FOR := $(if $(filter cuda,$(DEVICE)),cpu,$(DEVICE))
+EXTRA ?= $(if $(filter cuda,$(DEVICE)),gpu,$(DEVICE))
+RECIPE ?= configs/smollm2-$(EXPORTED_FOR)-int8.toml
+BUNDLE ?= engines/smollm2$(if $(filter-out cpu,$(EXPORTED_FOR)),-$(EXPORTED_FOR))
 TEST_REQUIREMENTS := $(wildcard tests/*/requirements.txt)
 # A Jetson's TensorRT is a system package.
 VENV_FLAGS := $(if $(filter tensorrt,$(DEVICE)),--system-site-packages)
-BUILD_INPUTS := pyproject.toml $(wildcard runtime/kernels/*)
+BUILD_INPUTS := pyproject.toml $(wildcard runtime/kernels/*.* runtime/kernels/*/*)
 
-.PHONY: demo test lint
+.PHONY: demo gpu-test test lint
 
-demo: $(BUNDLE)/manifest.json $(VENV)/.$(DEVICE)
-	$(BIN)/draftline run $(BUNDLE) "Explain how a refrigerator works, in one paragraph."
-	$(BIN)/draftline bench $(BUNDLE) --limit 6 --drafter auto
+demo: $(BUNDLE)/manifest.json $(VENV)/.$(EXTRA)
+	$(BIN)/draftline run $(BUNDLE) --device $(DEVICE) "Explain how a refrigerator works, in one paragraph."
+	$(BIN)/draftline bench $(BUNDLE) --device $(DEVICE) --limit 6 --drafter auto
+
+# It installs nothing, so it needs no package index. docs/gpu.md lists what PYTHON must have.
+gpu-test:
+	@cmake -S runtime/kernels -B build/kernels --log-level=WARNING >&2
+	@cmake --build build/kernels --parallel >&2
+	@rm -rf build/gpu-test && cmake --install build/kernels --prefix build/gpu-test >&2
+	@cp -R runtime/draftline build/gpu-test
+	@cd build/gpu-test && $(PYTHON) -m draftline doctor --gpu-test $(FLAGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -24,11 +35,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BUNDLE)/manifest.json: $(RECIPE) | $(VENV)/.$(DEVICE)
+$(BUNDLE)/manifest.json: $(RECIPE) | $(VENV)/.$(EXTRA)
 	$(BIN)/draftline export $(RECIPE) -o $(BUNDLE)
 
-$(VENV)/.$(DEVICE): $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet -e ".[$(DEVICE),export]"
+$(VENV)/.$(EXTRA): $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet -e ".[$(EXTRA),export]"
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) $(TEST_REQUIREMENTS) | $(BIN)/pip

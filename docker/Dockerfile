@@ -21,7 +21,7 @@ RUN /opt/draftline/bin/pip install --no-cache-dir "/source[${BACKEND},serve]" \
     && if [ "${BACKEND}" = tensorrt ]; then /opt/draftline/bin/pip show tensorrt; fi
 
 FROM base
-# A Jetson's GPU devices belong to the video group.
+# A Jetson's GPU devices belong to the video group, and to one that compose.yaml adds.
 RUN useradd --uid 10001 --user-group --groups video --no-log-init \
         --home-dir /var/cache/draftline --shell /usr/sbin/nologin draftline \
     && install -d -o draftline -g draftline /var/cache/draftline

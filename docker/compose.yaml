@@ -26,9 +26,12 @@ x-build: &build
 x-jetson: &jetson
   <<: *service
   runtime: nvidia
+  # The GPU needs the host's render group too, whose number varies: getent group render
+  group_add: ["${RENDER_GID:-video}"]
   environment:
     - DRAFTLINE_API_KEY
     - NVIDIA_VISIBLE_DEVICES=all
+    - NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 services:
   cpu:
@@ -37,6 +40,39 @@ services:
     image: draftline:cpu
     build: *build
 
+  # Draftline's own CUDA kernels, on a CPU bundle. NVRTC comes from pip, and the driver from the host.
+  gpu:
+    <<: *service
+    profiles: [gpu]
+    image: draftline:gpu
+    command: [--device, cuda]
+    build:
+      <<: *build
+      args: {BACKEND: gpu}
+    deploy: &one-gpu
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 1, capabilities: [gpu]}
+
+  jetpack6-gpu:
+    <<: *jetson
+    profiles: [jetpack6-gpu]
+    image: draftline:jetpack6-gpu
+    command: [--device, cuda]
+    build:
+      <<: *build
+      args: {BASE_IMAGE: "nvcr.io/nvidia/l4t-jetpack:r36.4.0", BACKEND: gpu}
+
+  jetpack7-gpu:
+    <<: *jetson
+    profiles: [jetpack7-gpu]
+    image: draftline:jetpack7-gpu
+    command: [--device, cuda]
+    build:
+      <<: *build
+      args: {BASE_IMAGE: "docker.io/library/ubuntu:24.04", BACKEND: gpu-cu13}
+
   tensorrt:
     <<: *service
     profiles: [tensorrt]
@@ -44,11 +80,7 @@ services:
     build:
       <<: *build
       args: {BASE_IMAGE: "nvcr.io/nvidia/tensorrt:25.08-py3", BACKEND: tensorrt, CUDA_MAJOR: "13"}
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - {driver: nvidia, count: 1, capabilities: [gpu]}
+    deploy: *one-gpu
 
   jetpack6:
     <<: *jetson

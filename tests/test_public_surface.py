@@ -29,8 +29,8 @@ def test_the_public_names_are_these():
     for kind, names in FIELDS.items():
         assert {field.name for field in fields(kind)} == set(names.split())
     parameters = inspect.signature(draftline.load).parameters
-    assert (
-        " ".join(parameters) == "bundle threads max_context cache_slots engine_cache cache_memory"
+    assert " ".join(parameters) == (
+        "bundle threads max_context cache_slots engine_cache cache_memory device"
     )
 
 

@@ -8,4 +8,6 @@ if [ "$(uname -sm)" = "Linux x86_64" ]; then
         python3 -m pip install --quiet --no-deps --no-compile --upgrade \
             --target ".venv-nvidia/${package%%-*}-$release" "$package"
     done
+    python3 -m pip install --quiet --no-deps --no-compile --upgrade \
+        --target .venv-nvidia/nvrtc-12 nvidia-cuda-nvrtc-cu12
 fi

@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(draftline_kernels LANGUAGES NONE)
 
+# NVRTC compiles these on the device.
+file(GLOB cuda_sources cuda/*)
+install(FILES arithmetic.h ${cuda_sources} DESTINATION draftline/cuda_sources)
+
 # Without GCC or Clang the package installs with no kernels, and runs on stock operators.
 include(CheckLanguage)
 check_language(C)
@@ -16,7 +20,8 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-add_library(draftline_kernels MODULE dispatch.c drivers.c operators.c pack.c portable.c)
+add_library(draftline_kernels MODULE
+  cpu/direct.c cpu/dispatch.c cpu/drivers.c cpu/operators.c cpu/pack.c cpu/portable.c cpu/rows.c)
 set_target_properties(draftline_kernels PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 # Contraction would let the compiler choose where to round, and results would differ by code path.
 target_compile_options(draftline_kernels PRIVATE
@@ -24,13 +29,13 @@ target_compile_options(draftline_kernels PRIVATE
 target_link_libraries(draftline_kernels PRIVATE m)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-  target_sources(draftline_kernels PRIVATE avx2.c avx512.c)
-  set_source_files_properties(avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(avx512.c PROPERTIES
+  target_sources(draftline_kernels PRIVATE cpu/avx2.c cpu/avx512.c)
+  set_source_files_properties(cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(cpu/avx512.c PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512vnni;-mfma")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
-  target_sources(draftline_kernels PRIVATE neon.c)
-  set_source_files_properties(neon.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+  target_sources(draftline_kernels PRIVATE cpu/neon.c)
+  set_source_files_properties(cpu/neon.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
 install(TARGETS draftline_kernels LIBRARY DESTINATION draftline)

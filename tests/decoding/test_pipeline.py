@@ -185,7 +185,7 @@ def test_a_bundle_with_no_draft_still_looks_up(tmp_path, tiny_target):
 
 
 def test_missing_kernels_are_announced(tiny_bundle, monkeypatch, caplog):
-    monkeypatch.setattr("draftline.backends.cpu.library._find_library", lambda: None)
+    monkeypatch.setattr("draftline.backends.cpu.library.find_library", lambda: None)
     with draftline.load(tiny_bundle()) as pipeline:
         assert len(pipeline.generate(STORY, max_tokens=3).token_ids) == 3
     assert "stock operators, because Draftline was installed without its kernels" in caplog.text

@@ -16,7 +16,7 @@ static int end_capture(void *stream, uintptr_t *graph) { return new_handle(graph
 static int allocate_host(void **pointer, size_t size) { return (*pointer = malloc(size)) ? 0 : 2; }
 static int free_host(void *pointer) { return free(pointer), 0; }
 static int zero(int *value) { return *value = 0; }
-static int version(int *value) { return *value = 12060, 0; }
+static int version(int *value) { return *value = 13060, 0; }
 static int name(char *text, int length) { return strncpy(text, "null", length), 0; }
 static int memory(size_t *unused, size_t *total) { return *unused = *total = 1ull << 36, 0; }
 
@@ -35,6 +35,8 @@ static const struct {
     {"cuMemFreeHost", free_host},
     {"cuMemGetInfo", memory},
     {"cuMemHostAlloc", allocate_host},
+    {"cuModuleGetFunction", new_handle},
+    {"cuModuleLoadData", new_handle},
     {"cuStreamCreate", new_handle},
     {"cuStreamEndCapture", end_capture},
 };

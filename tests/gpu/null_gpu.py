@@ -1,4 +1,4 @@
-"""The real TensorRT backend and cuda-bindings, over a driver and an engine that do nothing.
+"""The real backends and cuda-bindings, over a driver and an engine that do nothing.
 
 The driver stays loaded for good, so this belongs in a process of its own.
 """
@@ -12,7 +12,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from draftline.backends.gpu.driver import Gpu
+from draftline.backends.gpu_kernels.arguments import TOP
+from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
 from draftline.backends.tensorrt.backend import TensorRtBackend
+from draftline.bundle.program_reader import read_program
 
 
 def load_null_driver():
@@ -23,6 +26,7 @@ def load_null_driver():
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     gpu = Gpu()
     assert gpu.name == "null", "the bindings found another driver first"
+    gpu.sm, gpu.longest_pitch = 87, 2**31 - 1
     return gpu
 
 
@@ -39,3 +43,22 @@ def null_backend(gpu, bundle, settings, role, graph):
     summary["top_ids"][:], summary["top_logits"][:] = 100 + ranks, -ranks
     summary["log_sum_exp"][:] = 0.5
     return backend
+
+
+def null_kernel_backend(gpu, bundle, settings, role):
+    """Likewise, on the CUDA kernels. It compiles them for real, into the settings' folder."""
+    model = bundle.manifest.models[role]
+    most_rows = model.max_rows(bundle.manifest.max_draft)
+    sizes = Sizes(settings.max_context, settings.pages_of(model), most_rows)
+    backend = GpuKernelBackend(gpu, read_program(bundle, role), role, sizes, settings.engine_cache)
+    floats, ranks = backend._summaries, np.arange(TOP)
+    floats.view(np.int32)[:, :TOP], floats[:, TOP : 2 * TOP] = 100 + ranks, -3 * ranks
+    floats[:, -2], floats.view(np.int32)[:, -1] = 0.05, -1
+    return backend
+
+
+def summary_of(backend):
+    """The host's copy of each row's best ids and logits, which no pass overwrites here."""
+    if not backend.is_paged:
+        return backend._summary.host["top_ids"], backend._summary.host["top_logits"]
+    return backend._summaries.view(np.int32)[:, :TOP], backend._summaries[:, TOP : 2 * TOP]

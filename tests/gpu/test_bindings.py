@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 
 import draftline.backends
+from draftline.backends.gpu_kernels.compiler import cubin_file
 from gpu.double import tensorrt as double
+from gpu.emulator import real_cubin
 
 TESTS = Path(__file__).parents[1]
 INSTALLED = TESTS.parent / ".venv-nvidia"
@@ -127,25 +129,31 @@ from draftline.backends.gpu import driver, stream
 from draftline.bundle.folder import open_bundle
 from draftline.api.loading import choose_settings
 from support.passes import keep, prefill, verify
-from gpu.null_gpu import load_null_driver, null_backend
+from gpu.null_gpu import load_null_driver, null_backend, null_kernel_backend
 
 called, call = set(), driver.call
 driver.call = stream.call = lambda f, *arguments: called.add(f.__name__) or call(f, *arguments)
 gpu, bundle = load_null_driver(), open_bundle(sys.argv[1])
-assert (gpu.bus_id(), gpu.available_memory(), gpu.cuda_version) == ("null", 1 << 36, (12, 6))
+assert (gpu.bus_id(), gpu.available_memory(), gpu.cuda_version) == ("null", 1 << 36, (13, 6))
 backend = null_backend(gpu, bundle, choose_settings(bundle), "target", "portable")
 prefill(backend, 0, 0, [1, 2, 3])
 verify(backend, 0, 3, [4, 5], [-1, -1], [1])[0].full()
 keep(backend, 0, 3, [1])
 backend._cache.erase(0, 4)
 backend.close()
+bundle = open_bundle(sys.argv[2])
+backend = null_kernel_backend(gpu, bundle, choose_settings(bundle), "target")
+verify(backend, 0, 0, [4, 5], [-1, -1], [1])[0].full()
+backend._stream.copy(256, 512, 8)
+backend.close()
 print(json.dumps([sorted(called), driver.cuda.__file__]))
 """
 
 
 @pytest.mark.parametrize("packages", ["cuda-12.8", ""], ids=["12.8", "current"])
-def test_every_cuda_call_passes_through_the_real_bindings(gpu_bundle, packages):
+def test_every_cuda_call_passes_through_the_real_bindings(gpu_bundle, tiny_bundle, packages):
+    cubin_file(None, 87).write(real_cubin(87)[0])
     sources = "".join(path.read_text() for path in BACKENDS.rglob("*.py"))
-    called, file = run_python(EXERCISE, gpu_bundle(), packages=packages)
+    called, file = run_python(EXERCISE, gpu_bundle(), tiny_bundle(), packages=packages)
     assert packages in file
     assert set(called) == set(re.findall(r"\bcu[A-Z]\w+", sources)) - {"cuDNN"}

@@ -170,9 +170,15 @@ def test_doctor_describes_a_jetson(agx_orin, cli):
         assert expected in out
 
 
+def test_doctor_warns_of_a_jetson_linux_whose_allocations_fail(agx_orin, cli):
+    assert "NvMap" not in cli("doctor")[1]
+    (jetson.ROOT / "etc/nv_tegra_release").write_text("# R36 (release), REVISION: 4.7, GCID: 1")
+    assert "NvMap" in cli("doctor")[1]
+
+
 @without_gpu
 def test_doctor_says_what_is_missing(cli, monkeypatch):
-    monkeypatch.setattr(kernels, "_find_library", lambda: None)
+    monkeypatch.setattr(kernels, "find_library", lambda: None)
     status, out, _ = cli("doctor")
     missing = [line for line in out.splitlines() if line.startswith("missing")]
     assert status == 0
@@ -186,7 +192,8 @@ def test_doctor_says_what_is_missing(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["tensorrt-int8", "cuda-int8", "orin-nano", "agx-orin", "thor", "datacenter"]
+    "name",
+    ["360m-tensorrt", "tensorrt-int8", "cuda-int8", "orin-nano", "agx-orin", "thor", "datacenter"],
 )
 def test_each_gpu_recipe_is_valid(name):
     recipe = make_recipe(Path(__file__).parents[2] / "configs" / f"smollm2-{name}.toml", {})

@@ -32,8 +32,13 @@ def self_test(folder, compiler, flags, *cmake_options, emulator=None):
     settings = (f"-DCMAKE_C_COMPILER={compiler}", f"-DCMAKE_C_FLAGS_RELEASE={flags}")
     run("cmake", "-S", SOURCES, "-B", folder, *settings, *cmake_options)
     run("cmake", "--build", folder, "--parallel", "2")
-    objects = folder.glob("CMakeFiles/draftline_kernels.dir/*.o")
-    options = [*flags.split(), *["-static"] * bool(emulator), "-ffp-contract=off", f"-I{SOURCES}"]
+    objects = folder.glob("CMakeFiles/draftline_kernels.dir/cpu/*.o")
+    options = [
+        *flags.split(),
+        *["-static"] * bool(emulator),
+        "-ffp-contract=off",
+        f"-I{SOURCES}/cpu",
+    ]
     run(compiler, *options, SELF_TEST, *objects, "-lm", "-o", folder / "self_test")
     return dict(
         line.split() for line in run(*filter(None, [emulator]), folder / "self_test").splitlines()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-SOURCES = Path(__file__).parents[2] / "runtime" / "kernels"
+SOURCES = Path(__file__).parents[2] / "runtime" / "kernels" / "cpu"
 CONSTANTS = {
     "STATUS_INVALID_ARGUMENT": "ORT_INVALID_ARGUMENT",
     "PORT_REQUIRED": "INPUT_OUTPUT_REQUIRED",

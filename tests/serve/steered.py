@@ -42,7 +42,7 @@ class SteeredBackend:
         ]
 
     def _scripted(self, script, segment, rows):
-        _, start, _, parents, wanted, _ = segment
+        start, parents, wanted = segment.start, segment.parents, segment.wanted
         if not wanted:
             return rows
         self._origin = self._origin or start

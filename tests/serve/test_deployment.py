@@ -120,7 +120,12 @@ def test_systemd_accepts_the_unit(tmp_path):
 def test_compose_resolves_each_image():
     command = ["-f", DOCKER / "compose.yaml", "--profile", "*", "config", "--format", "json"]
     services = json.loads(run("docker-compose", *command, BUNDLE="/srv/bundle").stdout)["services"]
-    assert set(services) == {"cpu", "tensorrt", "jetpack6", "jetpack7"}
+    assert set(services) == {"cpu", "gpu", "tensorrt"} | {
+        f"jetpack{version}{route}" for version in (6, 7) for route in ("", "-gpu")
+    }
+    assert all(
+        ("group_add" in service) == ("jetpack" in name) for name, service in services.items()
+    )
     for service in services.values():
         assert service["build"]["context"] == str(ROOT)
         assert service["volumes"][0]["read_only"]

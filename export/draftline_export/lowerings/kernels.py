@@ -1,4 +1,4 @@
-"""The graph on Draftline's CPU operators: five nodes a layer, for chains, trees and batches.
+"""The graph on Draftline's operators: five nodes a layer, for chains, trees and batches.
 
 Its matrices are inputs, since the runtime repacks them at load. The graph's metadata says where
 each lies in the weights file. So are its rotary tables, which lets the runtime raise the context.
@@ -10,7 +10,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from draftline.bundle.kernel_format import MATRIX_TABLE_KEY, MAX_HEAD_DIM, PAGE, ROTATIONS_KEY
+from draftline.bundle.kernel_format import (
+    GATES,
+    MATRIX_TABLE_KEY,
+    MAX_HEAD_DIM,
+    PAGE,
+    ROTATIONS_KEY,
+)
 from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.cpu_common import CpuLowering
 from draftline_export.lowerings.graph import Graph, Shape
@@ -19,7 +25,6 @@ from draftline_export.models.rope import Rope
 from draftline_export.weights.store import Weights
 
 INT32, HALF = ir.DataType.INT32, ir.DataType.FLOAT16
-_GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
 def kernels_can_run(model: Network, weights: Weights) -> bool:
@@ -64,7 +69,7 @@ class _KernelLowering(CpuLowering):
             "inputs": matrix.inputs,
             "bits": stored.scheme.bits,
             "block": stored.scheme.block,
-            "gated": _GATES[activation],
+            "gated": GATES.index(activation),
         }
         name = f"packed.{len(self.matrices)}"
         offsets = {"levels_offset": stored.levels.offset, "scales_offset": stored.scales.offset}
@@ -84,6 +89,16 @@ class _KernelLowering(CpuLowering):
         self, x: ir.Value, matrix: Matrix, *, norm: Norm, activation: Activation
     ) -> ir.Value:
         return self.linear(x, matrix, norm=norm, activation=activation)
+
+    def normalize(self, x: ir.Value, norm: Norm | None) -> ir.Value:
+        return self.add_normalized(x, norm, None) if norm else x
+
+    def add_normalized(self, x: ir.Value, norm: Norm, residual: ir.Value | None) -> ir.Value:
+        gain = self._weights.gain(norm)
+        return self._graph.op("draftline::Norm", x, gain, residual, epsilon=norm.epsilon)
+
+    def silu(self, x: ir.Value) -> ir.Value:
+        return self._graph.op("draftline::Silu", x)
 
     def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
         rope, norms = attention.rope, (attention.query_norm, attention.key_norm)

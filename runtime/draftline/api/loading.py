@@ -5,14 +5,14 @@ from os import PathLike
 from pathlib import Path
 
 from draftline.api.pipeline import Pipeline
-from draftline.backends import open_backends
+from draftline.backends import DEVICES, choose_device, open_backends
 from draftline.backends.base import Backend
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle, open_bundle
 from draftline.drafters import create_drafters
 from draftline.engine.engine import Engine
 from draftline.errors import OptionError
-from draftline.inputs.validation import check_integer, check_size
+from draftline.inputs.validation import check_choice, check_integer, check_size
 from draftline.system.machine import usable_cores
 from draftline.text.tokenizer import Tokenizer
 from draftline.text.vocabulary import Vocabulary
@@ -28,6 +28,7 @@ class Loaded:
     engine: Engine
     pipeline: Pipeline
     vocabulary: Vocabulary
+    device: str
 
 
 def load(
@@ -38,17 +39,18 @@ def load(
     cache_slots: int | None = None,
     engine_cache: str | PathLike[str] | None = None,
     cache_memory: int | str | None = None,
+    device: str | None = None,
 ) -> Pipeline:
     """Loads a bundle's models, and allocates their caches.
 
     `threads` defaults to the cores that this process may use, and `max_context` to the bundle's.
     All requests share one cache. Its size is `cache_slots` whole contexts, by default one, or
     `cache_memory` in bytes or as in "2GB". `engine_cache` is the folder for engines that a device
-    builds.
+    builds. `device` defaults to the bundle's, and "cuda" runs a CPU bundle on the GPU kernels.
     """
     opened = open_bundle(bundle)
     settings = choose_settings(
-        opened, threads, max_context, cache_slots, engine_cache, cache_memory
+        opened, threads, max_context, cache_slots, engine_cache, cache_memory, device
     )
     return load_parts(opened, settings).pipeline
 
@@ -60,7 +62,10 @@ def choose_settings(
     cache_slots: int | None = None,
     engine_cache: str | PathLike[str] | None = None,
     cache_memory: int | str | None = None,
+    device: str | None = None,
 ) -> Settings:
+    if device is not None:
+        check_choice("device", device, DEVICES)
     target = bundle.manifest.models["target"]
     context = target.max_context
     if max_context is not None:
@@ -81,14 +86,15 @@ def choose_settings(
         contexts=slots if cache_memory is None else None,
         cache_memory=None if cache_memory is None else check_size("cache_memory", cache_memory),
         engine_cache=None if engine_cache is None else Path(engine_cache),
+        device=choose_device(bundle, device),
     )
 
 
 def load_parts(bundle: Bundle, settings: Settings) -> Loaded:
     tokenizer = Tokenizer(bundle)
-    backends = open_backends(bundle, settings)
+    backends, device = open_backends(bundle, settings), choose_device(bundle, settings.device)
     engine = Engine(backends["target"], create_drafters(bundle, backends))
     path = bundle.folder / bundle.manifest.text.tokenizer
     vocabulary = Vocabulary(path, backends["target"].vocab_size, tokenizer.end_tokens)
     pipeline = Pipeline(tokenizer, engine, backends, vocabulary)
-    return Loaded(bundle, tokenizer, backends, engine, pipeline, vocabulary)
+    return Loaded(bundle, tokenizer, backends, engine, pipeline, vocabulary, device)

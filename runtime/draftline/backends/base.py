@@ -1,13 +1,13 @@
 """The interface between decoding and a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from draftline.arrays import Floats, Ids
 
 
 class Logits(Protocol):
-    """One row of a pass's result. On a GPU, it is valid until the backend's next segment.
+    """One row of a pass's result. Unless its backend is paged, it is valid only until the next.
 
     Reading a row that holds NaN or infinity raises NumericalError.
     """
@@ -19,6 +19,17 @@ class Logits(Protocol):
 
     def full(self) -> Floats:
         """The whole row, which the caller must not change. On a GPU it costs a copy."""
+
+    def sampled(self) -> int | None:
+        """The token that the segment's noise picks, if the device found it."""
+
+
+class Noise(NamedTuple):
+    """What a device needs to sample from a segment's rows, as sampling/noise.py does."""
+
+    temperature: float
+    stream_at: Callable[[int], int]
+    """From a row's depth in the segment."""
 
 
 class Segment(NamedTuple):
@@ -37,6 +48,7 @@ class Segment(NamedTuple):
     """The rows that need logits."""
     states: Floats | None = None
     """A head's inputs, a row for each token."""
+    noise: Noise | None = None
 
     @classmethod
     def chain(

@@ -3,10 +3,13 @@
 It overwrites the first pages, so a pool that holds any must be cleared.
 """
 
+from collections.abc import Iterable
+from itertools import chain, repeat
+
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Backend, Segment
+from draftline.backends.base import Backend, Output, Segment
 from draftline.bundle.reference import Distance, Reference
 
 
@@ -16,16 +19,20 @@ def distance_of(backend: Backend, reference: Reference, *, winding: bool = False
     tokens = reference.tokens[:end].tolist()
     if reference.states is not None:
         whole = Segment.chain(first_pages(backend), 0, tokens, range(end), reference.states[:end])
-        (output,) = backend.forward([whole])
-        return reference.distance_from(np.stack([row.full() for row in output.logits]))
+        return reference.distance_from(stacked(backend.forward([whole])[0]))
     first, decoys = end // 4 if winding else 0, winding and backend.supports_trees
     return reference.distance_from(sequence_logits(backend, tokens, first, decoys=decoys), first)
 
 
 def sequence_logits(
-    backend: Backend, tokens: list[int], first: int = 0, *, decoys: bool = False
+    backend: Backend,
+    tokens: list[int],
+    first: int = 0,
+    *,
+    decoys: bool = False,
+    widths: Iterable[int] = (),
 ) -> Floats:
-    """The logits after each of tokens[first:].
+    """The logits after each of tokens[first:]. The first passes take `widths` tokens each.
 
     With `decoys`, each pass is a tree whose first branch is wrong, so that its rows must move.
     """
@@ -33,17 +40,21 @@ def sequence_logits(
     for start in range(0, first, backend.prefill_chunk):
         chunk = tokens[start : min(start + backend.prefill_chunk, first)]
         backend.forward([Segment.chain(pages, start, chunk)])
-    rows: list[Floats] = []
-    step = backend.max_rows - decoys
-    for start in range(first, len(tokens), step):
-        chain = tokens[start : start + step]
-        decoy = tokens[:1] if decoys and start + len(chain) < backend.max_context else []
-        path = range(len(decoy), len(decoy) + len(chain))
+    rows, start, widths = [], first, chain(widths, repeat(backend.max_rows - decoys))
+    while run := tokens[start : start + next(widths)]:
+        decoy = tokens[:1] if decoys and start + len(run) < backend.max_context else []
+        path = range(len(decoy), len(decoy) + len(run))
         parents = [-1] * len(decoy) + [-1, *path[:-1]]
-        (output,) = backend.forward([Segment(pages, start, decoy + chain, parents, path)])
-        rows += [row.full().copy() for row in output.logits]
+        rows.append(
+            stacked(backend.forward([Segment(pages, start, decoy + run, parents, path)])[0])
+        )
         backend.commit(pages, start, path)
-    return np.stack(rows)
+        start += len(run)
+    return np.concatenate(rows)
+
+
+def stacked(output: Output) -> Floats:
+    return np.stack([row.full() for row in output.logits])
 
 
 def first_pages(backend: Backend) -> range:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from draftline.bundle.kernel_format import PAGE
 from draftline.bundle.manifest import ModelInfo
 
 
@@ -15,6 +16,8 @@ class Settings:
     cache_memory: int | None = None
     """The bytes from which it is chosen. Without them, the free memory decides."""
     engine_cache: Path | None = None
+    device: str | None = None
+    """None for the one that the bundle was exported for."""
 
     @property
     def slots(self) -> int:
@@ -23,3 +26,7 @@ class Settings:
     def context_of(self, model: ModelInfo, *, on_kernels: bool = False) -> int:
         room = model.head.max_rows if model.head else 0  # a head's pass follows the whole text
         return min(self.max_context + room, model.longest_context(on_kernels=on_kernels))
+
+    def pages_of(self, model: ModelInfo) -> int:
+        """In its cache, on the kernels."""
+        return int((self.contexts or 1) * -(-self.context_of(model, on_kernels=True) // PAGE))

@@ -42,7 +42,7 @@ class Benchmark:
         self._loaded = loaded
         self._raw = raw
         self._target = loaded.backends["target"]
-        self.meter = find_power_meter(loaded.bundle.manifest.device)
+        self.meter = find_power_meter(loaded.device)
         # One seed, so that every mode writes the same text.
         self.options = options = replace(options, seed=options.seed or 0)
         self._comparable = options.acceptance == "coupled" or not options.temperature

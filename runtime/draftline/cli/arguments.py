@@ -4,13 +4,15 @@ import argparse
 from dataclasses import fields, replace
 
 from draftline.api.loading import Loaded, choose_settings, load_parts
-from draftline.bundle.folder import open_bundle
+from draftline.backends.settings import Settings
+from draftline.bundle.folder import Bundle, open_bundle
 from draftline.inputs.options import ACCEPTANCE_RULES, Options
 
 
 def add_bundle_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a folder that 'draftline export' wrote")
     add = parser.add_argument_group("loading").add_argument
+    add("--device", metavar="NAME", help="default: the bundle's; cuda runs a cpu bundle on a GPU")
     add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add("--max-context", type=int, metavar="N", help="default: the bundle's")
     add("--engine-cache", metavar="DIR", help="the folder for engines that a device builds")
@@ -25,13 +27,15 @@ def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache-slots", type=int, metavar="N", help="the same, in whole contexts")
 
 
+def read_settings(bundle: Bundle, arguments: argparse.Namespace) -> Settings:
+    names = ("threads", "max_context", "cache_slots", "engine_cache", "cache_memory", "device")
+    return choose_settings(bundle, **{name: getattr(arguments, name, None) for name in names})
+
+
 def load_bundle(arguments: argparse.Namespace, *, for_many: bool = False) -> Loaded:
     bundle = open_bundle(arguments.bundle)
-    slots, memory = (getattr(arguments, name, None) for name in ("cache_slots", "cache_memory"))
-    settings = choose_settings(
-        bundle, arguments.threads, arguments.max_context, slots, arguments.engine_cache, memory
-    )
-    if for_many and slots is None:
+    settings = read_settings(bundle, arguments)
+    if for_many and arguments.cache_slots is None:
         settings = replace(settings, contexts=None)
     return load_parts(bundle, settings)
 

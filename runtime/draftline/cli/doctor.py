@@ -3,13 +3,23 @@
 import argparse
 import platform
 from collections.abc import Callable
-from importlib.metadata import version
 from importlib.util import find_spec
 
-from draftline.errors import DeviceError, needs_extra
+from draftline.backends.cpu.library import KernelsUnavailableError, load_library
+from draftline.errors import DeviceError, OptionError, needs_extra
 from draftline.system import jetson
-from draftline.system.machine import format_bytes, processor_name, usable_cores, usable_memory
+from draftline.system.machine import (
+    format_bytes,
+    installed_version,
+    processor_name,
+    usable_cores,
+    usable_memory,
+)
 
+_ALLOCATOR_WARNING = (
+    "users of this release report large GPU allocations failing in NvMap; if a load does, reboot "
+    "or move to another Jetson Linux"
+)
 _EXTRAS = {
     "export": ("onnx_ir", "safetensors", "huggingface_hub"),
     "serve": ("fastapi", "uvicorn", "llguidance"),
@@ -18,23 +28,42 @@ _EXTRAS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    add = parser.add_argument
+    add("--gpu-test", action="store_true", help="hold the CUDA kernels against the CPU; time them")
+    add("--json", action="store_true", help="print that test's result as JSON")
+    add("--no-timing", action="store_true", help="only compare, as under compute-sanitizer")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.gpu_test:
+        with needs_extra("gpu"):
+            from draftline.cli import gpu_test
+        return gpu_test.run(as_json=arguments.json, timed=not arguments.no_timing)
+    if arguments.json or arguments.no_timing:
+        raise OptionError("--json and --no-timing belong to --gpu-test; add it, or leave them out")
+    return _describe_machine()
+
+
+def _describe_machine() -> int:
     """The exit status is 0 if any device can run a bundle."""
     memory = usable_memory()
-    _show("", "draftline", f"{version('draftline')}, on Python {platform.python_version()}")
+    _show("", "draftline", f"{installed_version()}, on Python {platform.python_version()}")
     _show("", "processor", f"{processor_name()}, {usable_cores()} usable cores")
     _show("", "memory", "unknown" if memory is None else f"{format_bytes(memory)} available")
     if board := jetson.board():
         _show("", "board", board)
+        if board.endswith("Linux 36.4.7"):
+            _show("warning", "board", _ALLOCATOR_WARNING)
     if mode := jetson.power_mode():
         _show("", "power mode", f"{mode}; 'sudo nvpmodel -m N' changes it")
     usable = _probe("cpu", _describe_cpu)
     _probe("cpu kernels", _describe_kernels)
     has_gpu = _probe("gpu", _describe_gpu)
-    for device, describe in (("tensorrt", _describe_tensorrt), ("cuda", _describe_cuda)):
+    for device, describe in (
+        ("gpu kernels", _describe_gpu_kernels),
+        ("tensorrt", _describe_tensorrt),
+        ("cuda", _describe_cuda),
+    ):
         usable |= _probe(device, describe) and has_gpu
     for extra, modules in _EXTRAS.items():
         if all(map(find_spec, modules)):
@@ -64,8 +93,6 @@ def _describe_cpu() -> str:
 
 
 def _describe_kernels() -> str:
-    with needs_extra("cpu"):
-        from draftline.backends.cpu.library import KernelsUnavailableError, load_library
     try:
         return load_library().selected
     except KernelsUnavailableError as cause:
@@ -73,21 +100,21 @@ def _describe_kernels() -> str:
 
 
 def _describe_gpu() -> str:
-    with needs_extra("tensorrt"):
-        from draftline.backends.gpu.driver import Gpu
+    with needs_extra("gpu"):
+        from draftline.backends.gpu.driver import Gpu, bindings_version
     gpu = Gpu()
+    major, minor = gpu.cuda_version
     shared = ", shared with the processor" if gpu.shares_memory else ""
     return (
         f"{gpu.name} (SM {gpu.sm}), {format_bytes(gpu.available_memory())} available{shared}; "
-        f"{_describe_driver(*gpu.cuda_version)}"
+        f"a CUDA {major}.{minor} driver, and cuda-bindings {bindings_version()}"
     )
 
 
-def _describe_driver(major: int, minor: int) -> str:
-    bindings = version("cuda-bindings")
-    too_new = int(bindings.partition(".")[0]) > major
-    remedy = f", which is too new for it: pip install 'cuda-bindings<{major + 1}'" * too_new
-    return f"a CUDA {major}.{minor} driver, and cuda-bindings {bindings}{remedy}"
+def _describe_gpu_kernels() -> str:
+    with needs_extra("gpu"):
+        from draftline.backends.gpu_kernels.compiler import nvrtc_version
+    return f"NVRTC {nvrtc_version()}; 'draftline doctor --gpu-test' tries them"
 
 
 def _describe_tensorrt() -> str:

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 from typing import NoReturn
 
 from draftline.errors import DraftlineError
+from draftline.system.machine import installed_version
 
 COMMANDS = ("export", "build", "run", "chat", "bench", "check", "serve", "train", "doctor")
 _USAGE_ERROR = 2
@@ -29,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Speculative decoding: the same tokens, sooner.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=version("draftline"))
+    parser.add_argument("--version", action="version", version=installed_version())
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f"{__package__}.{name}")

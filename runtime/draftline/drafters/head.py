@@ -53,6 +53,9 @@ class _MappedLogits:
     def full(self) -> Floats:
         return self._row
 
+    def sampled(self) -> None:
+        return None
+
     @cached_property
     def _row(self) -> Floats:
         row = np.full(self._vocab_size, _ABSENT, np.float32)

@@ -37,8 +37,10 @@ class Round:
         self._draft = draft
         self._nodes = nodes = depth_first(draft.tree.root, draft.nodes)
         cache, tokens = sequence.cache, [node.token for node in nodes]
-        every_row = range(len(nodes))
-        self.segment = Segment(cache.pages, cache.length, tokens, parent_rows(nodes), every_row)
+        every_row, noise = range(len(nodes)), sequence.sampler.device_noise(sequence.tokens)
+        self.segment = Segment(
+            cache.pages, cache.length, tokens, parent_rows(nodes), every_row, noise=noise
+        )
 
     def accept(self, output: Output) -> None:
         """Walks down from the root for as long as the target picks a token that was drafted."""

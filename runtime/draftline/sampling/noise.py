@@ -13,8 +13,13 @@ _INCREMENT = 0x9E3779B97F4A7C15
 _MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
+def noise_stream(seed: int, position: int) -> int:
+    """The part that a position's tokens share. runtime/kernels/cuda/summary.cuh has the rest."""
+    return _mix(_mix(seed + _INCREMENT) + position * _INCREMENT)
+
+
 def gumbel_noise(seed: int, position: int, ids: Ids) -> Floats:
-    stream = _mix(_mix(seed + _INCREMENT) + position * _INCREMENT)
+    stream = noise_stream(seed, position)
     state = ids.astype(np.uint64) * np.uint64(_INCREMENT) + np.uint64(stream)
     for shift, multiplier in _MIXING:
         state ^= state >> np.uint64(shift)

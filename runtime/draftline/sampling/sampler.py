@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from draftline.arrays import Floats, Ids, softmax, top_ids
-from draftline.backends.base import Logits
+from draftline.backends.base import Logits, Noise
 from draftline.errors import OptionError
 from draftline.inputs.options import Options
 from draftline.sampling.grammar import Grammar, Mask
-from draftline.sampling.noise import LARGEST_NOISE, gumbel_noise
+from draftline.sampling.noise import LARGEST_NOISE, gumbel_noise, noise_stream
 
 _FIRST_NUCLEUS = 64
 # Dividing logits by less could overflow, and this is greedy in all but exact ties.
@@ -45,16 +45,27 @@ class Sampler:
             or options.presence_penalty
             or options.frequency_penalty
         )
+        self._truncates = bool(options.top_k or options.top_p < 1 or options.min_p)
+
+    def device_noise(self, sequence: Sequence[int]) -> Noise | None:
+        """For the round that follows `sequence`, where a pick needs only the row and the noise."""
+        if self._adjusts or self._truncates or self._grammar or self.uses_rejection:
+            return None
+        position = len(sequence) - self._prompt_length
+        noise = Noise(self.temperature, lambda depth: noise_stream(self.seed, position + depth))
+        return noise if self.temperature else None
 
     def pick(self, logits: Logits, sequence: Sequence[int]) -> int:
         """The greedy token, or argmax(log p + Gumbel noise), which is a sample from p."""
         mask = self._mask(self._grammar, sequence)
         if not self.temperature:
             return int(self._top(logits, sequence, 1, mask)[0][0])
-        row = self._scores(logits, sequence, mask)
-        if self._options.top_k or self._options.top_p < 1 or self._options.min_p:
-            ids, scores = self._allowed(row)
+        if (token := logits.sampled()) is not None:
+            return token
+        if self._truncates:
+            ids, scores = self._allowed(logits, sequence, mask)
         else:
+            row = self._scores(logits, sequence, mask)
             ids, scores = self._within_reach_of_noise(row, sequence)
         return int(ids[np.argmax(scores + self._noise(sequence, ids))])
 
@@ -66,13 +77,15 @@ class Sampler:
         ids, scores = self._top(logits, sequence, min(count, self._options.top_k or count), mask)
         if self.temperature:
             scores = scores + self.temperature * self._noise(sequence, ids)
+        if mask is None and max(ids.tolist()) < self._vocab_size:
+            return ids, scores
         known = (ids < self._vocab_size) & (scores > -np.inf)
         return ids[known], scores[known]
 
     def distribution(self, logits: Logits, sequence: Sequence[int]) -> Floats:
         """The probability of each of the target's tokens, at a temperature above zero."""
         mask = self._mask(self._grammar, sequence)
-        ids, scores = self._allowed(self._scores(logits, sequence, mask))
+        ids, scores = self._allowed(logits, sequence, mask)
         probabilities = np.zeros(self._vocab_size)
         probabilities[ids] = softmax(scores)
         return probabilities
@@ -99,11 +112,13 @@ class Sampler:
         ids = np.flatnonzero(scores >= float(scores[best[0]]) - gap)
         return ids, self._tempered(scores[ids])
 
-    def _allowed(self, row: Floats) -> tuple[Ids, Floats]:
+    def _allowed(
+        self, logits: Logits, sequence: Sequence[int], mask: Mask | None
+    ) -> tuple[Ids, Floats]:
         """What top-k, top-p and min-p leave, in transformers' order, and its tempered scores."""
         options = self._options
-        ids = top_ids(row, options.top_k) if options.top_k else np.arange(len(row))
-        scores = self._tempered(row[ids])
+        ids, scores = self._top_k(logits, sequence, mask)
+        scores = self._tempered(scores)
         if options.top_p < 1:
             nucleus = _nucleus(softmax(scores), options.top_p)
             ids, scores = ids[nucleus], scores[nucleus]
@@ -111,6 +126,18 @@ class Sampler:
             likely = scores >= np.log(options.min_p)
             ids, scores = ids[likely], scores[likely]
         return ids, scores
+
+    def _top_k(
+        self, logits: Logits, sequence: Sequence[int], mask: Mask | None
+    ) -> tuple[Ids, Floats]:
+        """A small k needs no whole row from a GPU."""
+        if count := self._options.top_k:
+            ids, scores = self._top(logits, sequence, count, mask)
+            if ids.max() < self._vocab_size:  # a draft's row can be longer
+                return ids, scores
+        row = self._scores(logits, sequence, mask)
+        ids = top_ids(row, count) if count else np.arange(len(row))
+        return ids, row[ids]
 
     def _tempered(self, scores: Floats) -> Floats:
         """Shifted so that the best is zero."""

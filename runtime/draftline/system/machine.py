@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 PROC = Path("/proc")
@@ -39,6 +40,13 @@ def processor_name() -> str:
     # Virtual machines often report a bare brand, and the family tells the generation.
     generation = f" (family {family[1]}, model {family[2]})" if family else ""
     return (name[1].strip() if name else platform.machine()) + generation
+
+
+def installed_version() -> str:
+    try:
+        return version("draftline")
+    except PackageNotFoundError:
+        return "(not installed)"  # `make gpu-test` runs from a checkout
 
 
 def format_bytes(count: int) -> str:

@@ -24,3 +24,9 @@ def staged_file(output: Path) -> Iterator[Path]:
 def flush(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
+
+
+def drop_cached_pages(path: Path) -> None:
+    """Asks Linux to give up the memory that holds a copy of the file."""
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -7,13 +7,18 @@ Memory that holds no result yet is filled with 0xFF, which reads as NaN or as to
 
 import ctypes
 import threading
+import weakref
 from itertools import count
 
 import numpy as np
 from cuda.bindings import driver as real
 
+from draftline.backends.gpu.driver import bindings_version
+
 OK = (real.CUresult.CUDA_SUCCESS,)
 UNWRITTEN = 0xFF
+LIBC = ctypes.CDLL(None)
+DRIVER_VERSION = 1000 * int(bindings_version().partition(".")[0]) + 60
 
 
 class MisuseError(AssertionError):
@@ -23,6 +28,19 @@ class MisuseError(AssertionError):
 def require(condition, message):
     if not condition:
         raise MisuseError(message)
+
+
+def aligned_block(size):
+    """Kernels get its true address. It is exactly as long, so that a sanitizer sees its end."""
+    pointer = ctypes.c_void_p()
+    assert not LIBC.posix_memalign(
+        ctypes.byref(pointer), ctypes.c_size_t(256), ctypes.c_size_t(size)
+    )
+    content = (ctypes.c_uint8 * size).from_address(pointer.value)
+    weakref.finalize(content, LIBC.free, pointer).atexit = False
+    block = np.frombuffer(content, np.uint8)
+    block[:] = UNWRITTEN
+    return block
 
 
 class Memory:
@@ -50,6 +68,13 @@ class Memory:
         return np.lib.stride_tricks.as_strided(flat, (height, width), (pitch, 1))
 
 
+def cubin_architecture(cubin):
+    """From the flags in its ELF header, which moved in version 8 of CUDA's ABI."""
+    if cubin[:4] != b"\x7fELF":
+        return None
+    return cubin[49] if cubin[8] >= 8 else cubin[48]
+
+
 class Driver:
     """An operation is a function that checks its operands, and returns the work to do later."""
 
@@ -59,7 +84,19 @@ class Driver:
     CUstream_flags = real.CUstream_flags
     CUstreamCaptureMode = real.CUstreamCaptureMode
 
-    def __init__(self, name="Orin", sm=87, integrated=False, free=8 << 30):
+    def __init__(
+        self,
+        name="Orin",
+        sm=87,
+        integrated=False,
+        free=8 << 30,
+        cuda_version=DRIVER_VERSION,
+        kernels=None,
+    ):
+        """`kernels` is the emulator that runs launches."""
+        self.version, self.kernels, self.modules = cuda_version, kernels, set()
+        self.kernel_launches = self.waits = 0
+        self.longest_pitch = 2**31 - 1
         self.name, self.sm, self.integrated, self.free = name, sm, integrated, free
         self.device, self.pinned = Memory("device"), Memory("pinned")
         self.streams, self.capturing, self.graphs = {}, {}, {}
@@ -68,7 +105,7 @@ class Driver:
         self._thread = threading.local()
 
     def leaks(self):
-        return [*self.device.live, *self.pinned.live, *self.streams, *self.graphs]
+        return [*self.device.live, *self.pinned.live, *self.streams, *self.graphs, *self.modules]
 
     def submit(self, stream, operation):
         self._needs_context()
@@ -86,7 +123,7 @@ class Driver:
         return OK
 
     def cuDriverGetVersion(self):
-        return *OK, 12060
+        return *OK, self.version
 
     def cuDeviceGet(self, ordinal):
         return *OK, ordinal
@@ -99,6 +136,7 @@ class Driver:
 
     def cuDeviceGetAttribute(self, kind, device):
         values = {"MAJOR": self.sm // 10, "MINOR": self.sm % 10, "INTEGRATED": self.integrated}
+        values["PITCH"] = self.longest_pitch
         return *OK, values[kind.name.rpartition("_")[2]]
 
     def cuDevicePrimaryCtxRetain(self, device):
@@ -117,14 +155,13 @@ class Driver:
         require(size > 0, "an empty allocation")
         if size > self.free:
             return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
-        address = (next(self._handles) << 36) + 256
-        self.device.live[address] = np.full(size, UNWRITTEN, np.uint8)
-        return *OK, address
+        block = aligned_block(size)
+        self.device.live[block.ctypes.data] = block
+        return *OK, block.ctypes.data
 
     def cuMemHostAlloc(self, size, flags):
         self._needs_context()
-        block = np.ctypeslib.as_array((ctypes.c_uint8 * size)())
-        block[:] = UNWRITTEN
+        block = aligned_block(size)
         self.pinned.live[block.ctypes.data] = block
         return *OK, block.ctypes.data
 
@@ -150,6 +187,7 @@ class Driver:
     def cuStreamSynchronize(self, stream):
         self._needs_context()
         require(stream not in self.capturing, "synchronizing during a capture")
+        self.waits += 1
         queue, self.streams[stream] = self.streams[stream], []
         for work in queue:
             work()
@@ -187,6 +225,42 @@ class Driver:
             return work
 
         return self.submit(stream, operation)
+
+    def cuMemcpyDtoDAsync(self, to, source, size, stream):
+        def work():
+            self.device.view(to, size)[:] = self.device.view(source, size)
+
+        return self.submit(stream, lambda: work)
+
+    def cuModuleLoadData(self, cubin):
+        self._needs_context()
+        if cubin_architecture(cubin) != self.sm:
+            return real.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU, None
+        self.modules.add(module := (next(self._handles), cubin))
+        return *OK, module
+
+    def cuModuleUnload(self, module):
+        self.modules.remove(module)
+        return OK
+
+    def cuModuleGetFunction(self, module, name):
+        if name + b"\0" not in module[1]:
+            return real.CUresult.CUDA_ERROR_NOT_FOUND, None
+        return *OK, (module, name.decode())
+
+    def cuLaunchKernel(self, function, x, y, z, threads, *rest):
+        (module, name), (*block, shared, stream, parameters, extra) = function, rest
+        require((z, *block, shared, extra) == (1, 1, 1, 0, 0), "a launch that isn't emulated")
+        require(0 < x < 1 << 31 and 0 < y < 1 << 16, "a grid that no GPU takes")
+        argument = self.kernels.copy_argument(name, ctypes.c_void_p.from_address(parameters).value)
+
+        def work():
+            require(module in self.modules, "a kernel of a module that was unloaded")
+            self.kernel_launches += 1
+            fault = self.kernels.run(name, x, y, threads, argument)
+            require(not fault, f"{name}: {fault}")
+
+        return self.submit(stream, lambda: work)
 
     def cuMemcpy2DAsync(self, copy, stream):
         kinds = {copy.srcMemoryType, copy.dstMemoryType}

@@ -28,7 +28,7 @@ class KernelBackend:
         self.vocab_size = model.vocab_size
         self.max_context = settings.context_of(model, on_kernels=True)
         self.max_rows = model.max_rows(bundle.manifest.max_draft)
-        self.page_count = int((settings.contexts or 1) * -(-self.max_context // PAGE))
+        self.page_count = settings.pages_of(model)
         self.hidden_width = model.states_out
         self._session = session = CpuSession(
             bundle, role, "kernels", settings.threads, library.path

@@ -29,23 +29,24 @@ class MatrixShape(ctypes.Structure):
 class KernelLibrary:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._c = ctypes.CDLL(str(path))
-        self._c.draftline_instruction_set.restype = ctypes.c_char_p
-        self._c.draftline_packed_bytes.restype = ctypes.c_int64
-        self._c.draftline_pack.restype = ctypes.c_bool
+        self.c = ctypes.CDLL(str(path))
+        self.c.draftline_instruction_set.restype = ctypes.c_char_p
+        self.c.draftline_packed_bytes.restype = ctypes.c_int64
+        self.c.draftline_pack.restype = ctypes.c_bool
+        self.c.draftline_linear.restype = self.c.draftline_attention.restype = ctypes.c_char_p
         self.instruction_sets: list[str] = []
         """What this processor can run, best first."""
-        while name := self._c.draftline_instruction_set(ctypes.c_int64(len(self.instruction_sets))):
+        while name := self.c.draftline_instruction_set(ctypes.c_int64(len(self.instruction_sets))):
             self.instruction_sets.append(name.decode())
         self.selected = self.instruction_sets[0]
 
     def select(self, name: str) -> None:
         """Applies to sessions that are created afterwards."""
-        self._c.draftline_select_instruction_set(ctypes.c_int64(self.instruction_sets.index(name)))
+        self.c.draftline_select_instruction_set(ctypes.c_int64(self.instruction_sets.index(name)))
         self.selected = name
 
     def packed_bytes(self, shape: MatrixShape) -> int:
-        return int(self._c.draftline_packed_bytes(ctypes.byref(shape)))
+        return int(self.c.draftline_packed_bytes(ctypes.byref(shape)))
 
     def pack(
         self,
@@ -54,7 +55,7 @@ class KernelLibrary:
         scales: NDArray[Any],
         out: NDArray[np.uint8],
     ) -> None:
-        if not self._c.draftline_pack(
+        if not self.c.draftline_pack(
             ctypes.byref(shape), weights.ctypes, scales.ctypes, out.ctypes
         ):
             raise BundleError("the bundle's weight scales are damaged; export it again")
@@ -65,7 +66,7 @@ def load_library() -> KernelLibrary:
     choice = os.environ.get(CHOICE_VARIABLE)
     if choice == "stock":
         raise KernelsUnavailableError(f"{CHOICE_VARIABLE} is 'stock'")
-    library = _find_library()
+    library = find_library()
     choices = [*(library.instruction_sets if library else []), "stock"]
     if choice and choice not in choices:
         raise DeviceError(f"{CHOICE_VARIABLE} can't be '{choice}' here; {suggest(choice, choices)}")
@@ -80,7 +81,7 @@ def load_library() -> KernelLibrary:
 
 
 @cache
-def _find_library() -> KernelLibrary | None:
+def find_library() -> KernelLibrary | None:
     # An editable install spreads the package over two folders.
     paths = (Path(folder) / LIBRARY_NAME for folder in draftline.__path__)
     return next((KernelLibrary(path) for path in paths if path.is_file()), None)

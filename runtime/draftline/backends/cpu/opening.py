@@ -1,4 +1,4 @@
-"""The CPU device: Draftline's kernels where they apply, and stock operators elsewhere."""
+"""Loads a bundle on the CPU: Draftline's kernels where they apply, or else stock operators."""
 
 import logging
 

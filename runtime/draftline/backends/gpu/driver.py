@@ -1,6 +1,8 @@
 """The GPU, through CUDA's driver API. Every result is checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -9,9 +11,11 @@ from draftline.errors import DeviceError
 from draftline.system.machine import usable_memory
 
 _NO_GPU = (
-    "install NVIDIA's driver (JetPack on a Jetson) and, in a container, pass --runtime nvidia or "
-    "--gpus all; or export the bundle again with --device cpu"
+    "install NVIDIA's driver (on a Jetson, JetPack, and join the video and render groups) and, in "
+    "a container, pass --runtime nvidia or --gpus all; or use --device cpu, with a bundle that was "
+    "exported for it"
 )
+_OLDEST_DRIVER = 12
 _REMEDIES = {
     "CUDA_ERROR_OUT_OF_MEMORY": "close other programs, or lower max_context or the precision",
 }
@@ -38,25 +42,26 @@ class Gpu:
 
     def __init__(self) -> None:
         self.cuda = cuda
-        try:
+        with _finding_a_gpu():
+            release = int(call(cuda.cuDriverGetVersion))
+        self.cuda_version = (release // 1000, release % 1000 // 10)
+        _check_driver(*self.cuda_version)
+        with _finding_a_gpu():
             call(cuda.cuInit, 0)
             self._device = call(cuda.cuDeviceGet, 0)
-        except DeviceError as error:
-            raise DeviceError(f"there is no usable NVIDIA GPU ({error}); {_NO_GPU}") from error
         self.name = _text(call(cuda.cuDeviceGetName, 256, self._device))
         kinds = cuda.CUdevice_attribute
-        major, minor, integrated = (
+        major, minor, integrated, self.longest_pitch = (
             int(call(cuda.cuDeviceGetAttribute, kind, self._device))
             for kind in (
                 kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                 kinds.CU_DEVICE_ATTRIBUTE_INTEGRATED,
+                kinds.CU_DEVICE_ATTRIBUTE_MAX_PITCH,
             )
         )
         self.sm = 10 * major + minor
         self.shares_memory = bool(integrated)
-        version = int(call(cuda.cuDriverGetVersion))
-        self.cuda_version = (version // 1000, version % 1000 // 10)
         self._context = call(cuda.cuDevicePrimaryCtxRetain, self._device)
         self.activate()
 
@@ -73,6 +78,31 @@ class Gpu:
 
     def bus_id(self) -> str:
         return _text(call(cuda.cuDeviceGetPCIBusId, 32, self._device))
+
+
+def bindings_version() -> str:
+    return version("cuda-bindings")
+
+
+@contextmanager
+def _finding_a_gpu() -> Iterator[None]:
+    try:
+        yield
+    except DeviceError as error:
+        raise DeviceError(f"there is no usable NVIDIA GPU ({error}); {_NO_GPU}") from error
+
+
+def _check_driver(major: int, minor: int) -> None:
+    if major < _OLDEST_DRIVER:
+        raise DeviceError(
+            f"NVIDIA's driver supports CUDA {major}.{minor}, and Draftline needs "
+            f"{_OLDEST_DRIVER}.0; upgrade the driver (on a Jetson, to JetPack 6.1 or later)"
+        )
+    if int(bindings_version().partition(".")[0]) > major:
+        raise DeviceError(
+            f"cuda-bindings {bindings_version()} is too new for a CUDA {major}.{minor} driver; "
+            f"pip install 'cuda-bindings<{major + 1}', or upgrade the driver"
+        )
 
 
 def _text(buffer: bytes) -> str:

@@ -1,4 +1,4 @@
-"""What the exporter and the GPU backends agree on. docs/gpu.md describes the graphs."""
+"""What the exporter and the GPU backends agree on. docs/tensorrt.md has the graphs."""
 
 PORTABLE, FUSED = "portable", "fused"
 """The two TensorRT graphs."""

@@ -48,6 +48,9 @@ class CudaStream:
     def download(self, host: NDArray[Any], device: int) -> None:
         call(self._cuda.cuMemcpyDtoHAsync, host.ctypes.data, device, host.nbytes, self._stream)
 
+    def copy(self, to: int, source: int, size: int) -> None:
+        call(self._cuda.cuMemcpyDtoDAsync, to, source, size, self._stream)
+
     def copy_strided(
         self, to: int, to_pitch: int, source: int, source_pitch: int, width: int, count: int
     ) -> None:
@@ -61,8 +64,29 @@ class CudaStream:
     def zero_strided(self, address: int, pitch: int, width: int, count: int) -> None:
         call(self._cuda.cuMemsetD2D8Async, address, pitch, 0, width, count, self._stream)
 
-    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """Records what `enqueue` puts on the stream, and returns a function that replays it."""
+    def load_module(self, cubin: bytes) -> Any:
+        module = call(self._cuda.cuModuleLoadData, cubin)
+        self._owned.callback(call, self._cuda.cuModuleUnload, module)
+        return module
+
+    def function(self, module: Any, name: str) -> Any:
+        return call(self._cuda.cuModuleGetFunction, module, name.encode())
+
+    def launch(
+        self, function: Any, grid: tuple[int, int], threads: int, argument: ctypes.Structure
+    ) -> None:
+        """The driver copies the kernel's one argument before it returns."""
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        sizes, parameters = (*grid, 1, threads, 1, 1, 0), ctypes.addressof(pointers)
+        call(self._cuda.cuLaunchKernel, function, *sizes, self._stream, parameters, 0)
+
+    def capture(
+        self, enqueue: Callable[[], None], owner: ExitStack | None = None
+    ) -> Callable[[], None]:
+        """Records what `enqueue` puts on the stream, and returns a function that replays it.
+
+        That works until `owner` closes, or else the stream.
+        """
         cuda, stream = self._cuda, self._stream
         # Any other mode would forbid other threads' CUDA calls meanwhile.
         mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -74,7 +98,7 @@ class CudaStream:
                 graph = call(cuda.cuStreamEndCapture, stream)
                 recording.callback(call, cuda.cuGraphDestroy, graph)
             executable = call(cuda.cuGraphInstantiate, graph, 0)
-        self._owned.callback(call, cuda.cuGraphExecDestroy, executable)
+        (owner or self._owned).callback(call, cuda.cuGraphExecDestroy, executable)
 
         def replay() -> None:
             call(cuda.cuGraphLaunch, executable, stream)

@@ -1,7 +1,7 @@
 """Logits that stay on a GPU, read through the summary that each pass returns."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from draftline.backends.host_logits import HostLogits, not_finite
 class PassSummary:
     """One pass's best tokens and log-sum-exp by row, and the way to fetch a whole row."""
 
-    __slots__ = ("fetch_row", "ids", "log_sum_exp", "logits", "model")
+    __slots__ = ("fetch_row", "ids", "log_sum_exp", "logits", "model", "picks")
 
     def __init__(
         self,
@@ -21,7 +21,13 @@ class PassSummary:
         log_sum_exp: list[float],
         fetch_row: Callable[[int], Floats],
         model: str,
+        picks: Sequence[int] = (),
     ) -> None:
+        """`picks` are the sampled tokens, and negative where the device found none.
+
+        Only Draftline's kernels give them, and those also put tied tokens in order.
+        """
+        self.picks = picks
         self.ids = ids
         self.logits = logits
         self.log_sum_exp = log_sum_exp
@@ -47,9 +53,9 @@ class SummaryLogits:
         ids, logits = self._summary.ids[self._row], self._summary.logits[self._row]
         if count >= len(ids) or logits[count - 1] == logits[-1]:
             return self._whole().top(count)  # a token outside the summary may belong
-        if count == 1 and logits[0] > logits[1]:
-            return ids[:1], logits[:1]
-        order = np.lexsort((ids, -logits))[:count]  # the device leaves ties in any order
+        if self._summary.picks or (count == 1 and logits[0] > logits[1]):
+            return ids[:count], logits[:count]
+        order = np.lexsort((ids, -logits))[:count]  # TensorRT leaves ties in any order
         return ids[order], logits[order]
 
     def logprob(self, token: int) -> float:
@@ -62,6 +68,11 @@ class SummaryLogits:
 
     def full(self) -> Floats:
         return self._whole().full()
+
+    def sampled(self) -> int | None:
+        self._log_sum_exp()
+        picks = self._summary.picks
+        return picks[self._row] if picks and picks[self._row] >= 0 else None
 
     def _log_sum_exp(self) -> float:
         """One NaN or infinity anywhere in the row shows here."""

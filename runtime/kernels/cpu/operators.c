@@ -1,4 +1,4 @@
-/* Registers Linear, Attention and BlockAttention as ONNX Runtime operators, and checks their tensors. */
+/* Registers the operators with ONNX Runtime, and checks their tensors. */
 #include <stdlib.h>
 
 #include "kernels.h"
@@ -86,6 +86,31 @@ static void *compute_linear(void *kernel, void *context) {
     Linear linear = {k->shape, packed.data, x.data, norm.data, bias.data, residual.data, k->epsilon, rows, NULL};
     TRY(create_output(context, rows, width, &linear.y));
     return failure(run_linear(k->set, &(Pool){run_on_session_pool, context}, &linear));
+}
+
+static void *read_epsilon(const void *info, Kernel *k) { return ort.KernelInfoGetAttribute_float(info, "epsilon", &k->epsilon); }
+static void *read_nothing(const void *info, Kernel *k) { return NULL; }
+
+static void *compute_norm(void *kernel, void *context) {
+    Tensor in[MAX_INPUTS] = {0};
+    TRY(read_inputs(context, in));
+    const Tensor x = in[0], gain = in[1], residual = in[2];
+    REQUIRE(x.rank == 2 && gain.size == x.dims[1], "x must be [rows, width], and gain [width]");
+    REQUIRE(!residual.data || residual.size == x.size, "residual must have the result's shape");
+    float *y;
+    TRY(create_output(context, x.dims[0], x.dims[1], &y));
+    draftline_normalize(x.data, gain.data, residual.data, ((const Kernel *)kernel)->epsilon, x.dims[0], x.dims[1], y);
+    return NULL;
+}
+
+static void *compute_silu(void *kernel, void *context) {
+    Tensor in[MAX_INPUTS] = {0};
+    TRY(read_inputs(context, in));
+    REQUIRE(in[0].rank == 2, "x must be [rows, width]");
+    float *y;
+    TRY(create_output(context, in[0].dims[0], in[0].dims[1], &y));
+    draftline_silu(in[0].data, in[0].size, y);
+    return NULL;
 }
 
 static void *read_attention_attributes(const void *info, Kernel *k) {
@@ -203,6 +228,8 @@ static void *create_kernel(const CustomOp *op, const void *api, const void *info
 static const Operator operators[] = {
     {CUSTOM_OP(compute_linear), "Linear", read_linear_attributes, "rrooo",
      {TENSOR_FLOAT, TENSOR_UINT8, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
+    {CUSTOM_OP(compute_norm), "Norm", read_epsilon, "rro", {TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
+    {CUSTOM_OP(compute_silu), "Silu", read_nothing, "r", {TENSOR_FLOAT}},
     {CUSTOM_OP(compute_attention), "Attention", read_attention_attributes, "rrorroooo", ATTENTION_INPUTS},
     {CUSTOM_OP(compute_attention), "BlockAttention", read_block_attention_attributes, "rrorroooo", ATTENTION_INPUTS},
 };

@@ -80,13 +80,13 @@ INLINE void score_keys(const Attention *a, const uint16_t *keys, const uint16_t 
 
 /* Replaces scores by exp(score - largest), and returns their sum. */
 static float exponentiate(float *scores, int64_t count) {
-    /* These integers order as the floats do, and an integer maximum vectorizes. */
+    /* An integer maximum vectorizes. */
     int32_t largest = INT32_MIN;
     for (int64_t i = 0; i < count; i++) {
-        const int32_t bits = float_bits(scores[i]), ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF);
+        const int32_t ordered = flip_order(float_bits(scores[i]));
         largest = ordered > largest ? ordered : largest;
     }
-    const float peak = bits_float(largest ^ ((largest >> 31) & 0x7FFFFFFF));
+    const float peak = bits_float(flip_order(largest));
     for (int64_t i = 0; i < count; i++) scores[i] = bounded_exp(scores[i] - peak);
     return ordered_sum(scores, count, false);
 }

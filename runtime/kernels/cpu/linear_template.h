@@ -11,18 +11,17 @@ enum { ROW_TILE = 96, PREFETCH_DISTANCE = 4096 };
 
 static void quantize_block(const float *x, const MatrixShape *m, Activations *out) {
     const int count = m->block;
-    /* Compared as integers, NaN is the largest magnitude, so it reaches the scale and the logits. */
     int32_t largest = 0, sum = 0, levels[MAX_BLOCK];
     for (int i = 0; i < count; i++) {
-        const int32_t magnitude = float_bits(x[i]) & 0x7FFFFFFF;
+        const int32_t magnitude = magnitude_bits(x[i]);
         largest = magnitude > largest ? magnitude : largest;
     }
-    const float peak = bits_float(largest), inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
+    const float peak = bits_float(largest), per_unit = levels_per_unit(peak);
     for (int i = 0; i < count; i++) {
-        levels[i] = (int8_t)float_bits(x[i] * inverse + ROUNDER);
+        levels[i] = nearest_level(x[i], per_unit);
         sum += levels[i];
     }
-    out->scale = peak / 127.0f;
+    out->scale = level_size(peak);
     out->offset = -sum * (1 << (m->bits - 1));
     if (WIDEN_INT8 && m->bits == 8) {
         /* Even inputs, then odd ones, as a mask and a shift separate the weights' bytes. */
@@ -62,12 +61,9 @@ static void finish_row(const Linear *l, int64_t panel, int64_t row, float *sums)
         for (int i = 0; i < count; i++) sums[i] += l->bias[column + i];
         for (int i = 0; m->gated && i < count; i++) sums[PANEL / 2 + i] += l->bias[width + column + i];
     }
-    if (m->gated) {
-        /* Both activations are x * sigmoid(a * x + b * x^3). */
-        const float a = m->gated == GATE_SILU ? 1.0f : 1.59576912f, b = m->gated == GATE_SILU ? 0.0f : 0.0713548163f;
-        for (int i = 0; i < PANEL / 2; i++)
-            sums[i] = sums[i] / (1.0f + bounded_exp(-sums[i] * (a + b * sums[i] * sums[i]))) * sums[PANEL / 2 + i];
-    }
+    const int gate = m->gated;
+    if (gate)
+        for (int i = 0; i < PANEL / 2; i++) sums[i] = activate(sums[i], gate) * sums[PANEL / 2 + i];
     if (l->residual)
         for (int i = 0; i < count; i++) sums[i] += l->residual[row * width + column + i];
     for (int i = 0; i < count; i++) l->y[row * width + column + i] = sums[i];

@@ -24,11 +24,8 @@ enum {
     SCALES = PANEL * 2, /* bytes of bfloat16 scales that open each block */
     MAX_BLOCK = 128,
     MAX_HEAD_DIM = 512,
-    PAGE = 32, /* positions in a page of the cache, whose keys are stored transposed together */
     QUERY_TILE = 4,
 };
-
-enum { GATE_NONE, GATE_SILU, GATE_GELU_TANH };
 
 /* A packed matrix is one sequential stream: panels, each a run of blocks, each its scales and steps.
  * A gated matrix has two stacked halves, and a panel holds 16 gate and 16 up outputs. */
@@ -44,6 +41,9 @@ INLINE int64_t panel_count(const MatrixShape *m) { return CEIL_DIV(result_width(
 
 INLINE uint32_t float_bits(float x) { uint32_t u; memcpy(&u, &x, 4); return u; }
 INLINE float bits_float(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
+INLINE float fused_float(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+#include "../arithmetic.h"
 
 /* One block of one row of activations, as int8 values. */
 typedef struct {
@@ -101,6 +101,11 @@ typedef struct Pool {
 /* These return NULL, or the cause of a failure. */
 const char *run_linear(const InstructionSet *, const Pool *, const Linear *);
 const char *run_attention(const InstructionSet *, const Pool *, const Attention *segments, int64_t count);
+
+/* y = residual + rms_norm(x) * gain, where the residual is optional. */
+EXPORT void draftline_normalize(const float *x, const float *gain, const float *residual, float epsilon, int64_t rows,
+                                int64_t width, float *y);
+EXPORT void draftline_silu(const float *x, int64_t count, float *y);
 
 const InstructionSet *find_instruction_set(int64_t rank);
 

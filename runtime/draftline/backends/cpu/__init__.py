@@ -1,0 +1,1 @@
+"""The CPU device. `library` and `direct` work without ONNX Runtime."""

@@ -1,0 +1,78 @@
+"""Writes the table that runtime/kernels/cuda/pass.cuh describes."""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from draftline.backends.base import Segment
+from draftline.backends.gpu.stream import CudaStream
+from draftline.backends.gpu_kernels.arguments import MOST_ROWS, MOST_SEGMENT_ROWS, QUERY_TILE
+from draftline.bundle.kernel_format import PAGE
+
+MOST_MOVES = 1024
+
+_HEADER_WORDS, _ROW_WORDS, _SEGMENT_WORDS, _NOISE_WORDS = 8, 7, 3, 3
+_WORD = 0xFFFFFFFF
+_SEEN = struct.Struct(f"<{MOST_SEGMENT_ROWS // 32}I")
+
+
+class PassTable:
+    def __init__(self, stream: CudaStream, max_context: int) -> None:
+        self._stream = stream
+        # Each row can be a segment, a tile, and wanted.
+        per_row = _ROW_WORDS + _SEGMENT_WORDS + -(-max_context // PAGE) + 1 + 1 + _NOISE_WORDS
+        size = 4 * (_HEADER_WORDS + MOST_ROWS * per_row + 2 * MOST_MOVES)
+        self._pinned = stream.allocate_pinned(size).view(np.uint32)
+        self.address = stream.allocate(size)
+
+    def upload(self, segments: Sequence[Segment], moves: Sequence[int]) -> None:
+        """`moves` are pairs of places in the cache."""
+        row_count = sum(len(segment.tokens) for segment in segments)
+        lists_at, first_row = _HEADER_WORDS + _ROW_WORDS * row_count, 0
+        rows: list[int] = []
+        lists: list[int] = []
+        tiles: list[int] = []
+        wanted: list[int] = []
+        noise: list[int] = []
+        for segment in segments:
+            count, at = len(segment.tokens), lists_at + len(lists)
+            tree = _tree(tuple(segment.parents))
+            for token, depth_and_seen in zip(segment.tokens, tree, strict=True):
+                rows += (token, at, *depth_and_seen)
+            pages = segment.pages[: -(-(segment.start + count) // PAGE)]
+            lists += (first_row, count, segment.start, *pages)
+            tiles += range(first_row, first_row + count, QUERY_TILE)
+            wanted += [first_row + row for row in segment.wanted]
+            noise += _noise_words(segment, tree)
+            first_row += count
+        wanted_at = lists_at + len(lists)
+        tiles_at = wanted_at + len(wanted)
+        moves_at = tiles_at + len(tiles)
+        header = [row_count, len(wanted), wanted_at, len(tiles), tiles_at]
+        header += [len(moves) // 2, moves_at, moves_at + len(moves)]
+        words = array("I", [*header, *rows, *lists, *wanted, *tiles, *moves, *noise])
+        used = self._pinned[: len(words)]
+        used.data[:] = words
+        self._stream.upload(self.address, used)
+
+
+@lru_cache(maxsize=1024)
+def _tree(parents: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Each row's depth, and then the words whose bits are the rows that it sees."""
+    seen: list[int] = []
+    for row, parent in enumerate(parents):
+        if not -1 <= parent < row:
+            raise ValueError("a row's parent must come before it")
+        seen.append(1 << row | (seen[parent] if parent >= 0 else 0))
+    return [(b.bit_count() - 1, *_SEEN.unpack(b.to_bytes(_SEEN.size, "little"))) for b in seen]
+
+
+def _noise_words(segment: Segment, tree: list[tuple[int, ...]]) -> list[int]:
+    if not segment.noise:
+        return [0] * (_NOISE_WORDS * len(segment.wanted))
+    (inverse,) = struct.unpack("I", struct.pack("f", 1 / segment.noise.temperature))
+    streams = (segment.noise.stream_at(tree[row][0]) for row in segment.wanted)
+    return [word for stream in streams for word in (stream & _WORD, stream >> 32, inverse)]

@@ -1,0 +1,138 @@
+"""A small program for each operator and format, in awkward shapes, so that a fault has a name."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from draftline.backends.base import Backend, Segment
+from draftline.backends.cpu.direct import run_text
+from draftline.backends.gpu_kernels.arguments import FORMATS
+from draftline.backends.reference_run import first_pages, stacked
+from draftline.bench.gpu_test.random_models import RandomWeights, rotation
+from draftline.bundle.kernel_format import GATES
+from draftline.bundle.program import (
+    Attention,
+    Copy,
+    Elementwise,
+    Embed,
+    Linear,
+    Norm,
+    Part,
+    Program,
+    Step,
+    Value,
+)
+
+SEGMENT_ROWS = (1, 7, 13, 30, 70, 35)
+"""They reach each number of tiles, and cross pages and attention's stages."""
+CONTEXT = sum(SEGMENT_ROWS) + 1
+_TOKENS = 50
+
+
+def operator_programs() -> Iterator[tuple[str, Program]]:
+    """Each returns its operator's result as the hidden states."""
+    cases: dict[str, Callable[[RandomWeights], Program]] = {
+        "embedding": _embedding,
+        "norm, sums, products and columns": _row_operators,
+        **{
+            f"int{bits} products, blocks of {n}": partial(_products, bits, n) for bits, n in FORMATS
+        },
+        "attention, heads of 16 with a window": partial(_attention, 16, window=21),
+        "attention, heads of 64": partial(_attention, 64),
+        "attention, heads of 80 with norms": partial(_attention, 80, norms=True),
+        "attention, heads of 256 with a window": partial(_attention, 256, window=40, heads=2),
+        "attention, heads of 272": partial(_attention, 272, heads=2),
+        "attention over a whole block": partial(_attention, 32, sees_all=True),
+    }
+    for seed, (name, build) in enumerate(cases.items()):
+        yield name, build(RandomWeights(seed))
+
+
+def gives_the_cpus_bits(backend: Backend, program: Program) -> bool:
+    """The GPU runs the text in segments, each after a wrong branch, on pages in reverse order."""
+    sees_all = any(isinstance(step, Attention) and step.sees_all for step in program.steps)
+    widths, decoys = ((SEGMENT_ROWS[-1],), 0) if sees_all else (SEGMENT_ROWS, 1)
+    tokens = [(7 * position) % _TOKENS for position in range(sum(widths))]
+    states = RandomWeights(0).normal(len(tokens), program.states.width) if program.states else None
+    logits, hidden = run_text(program, tokens, states)
+    pages, start, same = first_pages(backend)[::-1], 0, True
+    for width in widths:
+        rows, path = [0] * decoys + [*range(start, start + width)], range(decoys, decoys + width)
+        parents = [-1] * decoys + [-1, *path[:-1]]
+        fed = None if states is None else states[rows]
+        segment = Segment(pages, start, [tokens[row] for row in rows], parents, path, fed)
+        (output,) = backend.forward([segment])
+        pairs = ((stacked(output), logits), (output.hidden[decoys:], hidden))
+        same &= all(got.tobytes() == whole[start : start + width].tobytes() for got, whole in pairs)
+        best = np.argsort(-logits[start], kind="stable")[:2]
+        same &= output.logits[0].top(2)[0].tolist() == best.tolist()
+        backend.commit(pages, start, path)
+        start += width
+    return same
+
+
+def _program(states: Value | None, steps: list[Step], *cache: int) -> Program:
+    result = steps[-1].y
+    logits = Copy(Value(result.width, wanted_only=True), (Part(result, 0, result.width),))
+    return Program([*steps, logits], logits.y, result, states, *cache)
+
+
+def _embedding(weights: RandomWeights) -> Program:
+    return _program(None, [Embed(Value(88), weights.matrix(_TOKENS, 88, 8, 32))])
+
+
+def _row_operators(weights: RandomWeights) -> Program:
+    states = Value(301)
+    x, column = Copy(Value(300), (Part(states, 1, 300),)), Copy(Value(1), (Part(states, 0, 1),))
+    normalized = Norm(Value(300), x.y, weights.gain(300), residual=x.y)
+    product = Linear(Value(300), normalized.y, weights.matrix(300, 300, 8, 32), weights.gain(300))
+    activated = Elementwise(Value(300), "silu", product.y)
+    marked = Elementwise(Value(300), "multiply", activated.y, column.y)
+    scaled = Elementwise(Value(300), "multiply", marked.y, 0.3)
+    added = Elementwise(Value(300), "add", scaled.y, x.y)
+    joined = Copy(Value(307), (Part(added.y, 0, 300), Part(normalized.y, 5, 7)))
+    steps = (x, column, normalized, product, activated, marked, scaled, added, joined)
+    return _program(states, [*steps])
+
+
+def _products(bits: int, block: int, weights: RandomWeights) -> Program:
+    """Each prepares the next one's input. Only blocks of 32 can be ragged."""
+    width, inner = (5 * block, 3 * block) if block > 32 else (300, 76)
+    matrix = partial(weights.matrix, bits=bits, block=block)
+    x, norm, bias = Value(width), weights.gain(width), weights.normal(2 * inner)
+    first = Linear(Value(inner), x, matrix(2 * inner, width), norm, bias, gate=GATES.index("silu"))
+    second = Linear(Value(width), first.y, matrix(width, inner), residual=x)
+    third = Linear(Value(21), second.y, matrix(42, width), gate=GATES.index("gelu_tanh"))
+    return _program(x, [first, second, third])
+
+
+def _attention(
+    dim: int,
+    weights: RandomWeights,
+    *,
+    heads: int = 4,
+    window: int = 0,
+    norms: bool = False,
+    sees_all: bool = False,
+) -> Program:
+    x, kv_heads = Value(64), heads // 2
+    columns = (heads + 2 * kv_heads) * dim
+    qkv = Linear(Value(columns), x, weights.matrix(columns, 64, 8, 64, gain=2))
+    query_norm, key_norm = (weights.gain(dim) if norms else None for _ in range(2))
+    turns = None if window == 40 else rotation(dim // 4 if norms else dim // 2)
+    mixed = Attention(
+        Value(heads * dim),
+        qkv.y,
+        1,
+        heads,
+        dim**-0.5,
+        turns,
+        query_norm,
+        key_norm,
+        window,
+        sees_all,
+    )
+    output = Linear(Value(40), mixed.y, weights.matrix(40, heads * dim, 8, 32))
+    both = Copy(Value(mixed.y.width + 40), (Part(mixed.y, 0, mixed.y.width), Part(output.y, 0, 40)))
+    return _program(x, [qkv, mixed, output, both], 2, kv_heads, dim)

@@ -1,0 +1,45 @@
+/* The float arithmetic that the CPU and the GPU share. Each result is a fixed sequence of IEEE operations, so both
+ * round alike, provided that the compiler contracts nothing and flushes nothing.
+ *
+ * The including file defines INLINE, float_bits, bits_float and fused_float (a * b + c, rounded once). */
+#pragma once
+
+enum {
+    PAGE = 32,      /* positions in a page of the cache, whose keys are stored transposed together */
+    SUM_LANES = 16, /* long sums run in this many interleaved lanes, which are then added in order */
+};
+
+enum { GATE_NONE, GATE_SILU, GATE_GELU_TANH };
+
+/* Adding this leaves a float's nearest integer in its low bits. */
+#define ROUNDER 12582912.0f
+
+/* Clamped, so that no later product is denormal, which is slow. NaN passes through. */
+INLINE float bounded_exp(float x) {
+    x = x < -60.0f ? -60.0f : x;
+    x = x > 60.0f ? 60.0f : x;
+    const float shifted = fused_float(x, 1.44269504f, ROUNDER), power = shifted - ROUNDER;
+    const float r = fused_float(power, 2.12194440e-4f, fused_float(power, -0.693359375f, x));
+    float series = fused_float(r, 1.0f / 720, 1.0f / 120);
+    series = fused_float(r, series, 1.0f / 24);
+    series = fused_float(r, series, 1.0f / 6);
+    series = fused_float(r, series, 0.5f);
+    series = fused_float(r, series, 1.0f);
+    series = fused_float(r, series, 1.0f);
+    return series * bits_float((float_bits(shifted) + 127) << 23);
+}
+
+/* Both activations are x * sigmoid(a * x + b * x^3). */
+INLINE float activate(float x, int gate) {
+    const float a = gate == GATE_SILU ? 1.0f : 1.59576912f, b = gate == GATE_SILU ? 0.0f : 0.0713548163f;
+    return x / (1.0f + bounded_exp(-x * (a + b * x * x)));
+}
+
+/* Compared as integers, NaN is the largest magnitude, so it reaches the scale and the logits. */
+INLINE int magnitude_bits(float x) { return float_bits(x) & 0x7FFFFFFF; }
+INLINE float level_size(float peak) { return peak / 127.0f; }
+INLINE float levels_per_unit(float peak) { return peak > 1e-30f ? 127.0f / peak : 0.0f; }
+INLINE int nearest_level(float x, float per_unit) { return (signed char)float_bits(x * per_unit + ROUNDER); }
+
+/* Between a float's bits and an integer that orders as the float does, in either direction. */
+INLINE int flip_order(int bits) { return bits ^ ((bits >> 31) & 0x7FFFFFFF); }

@@ -1,0 +1,72 @@
+/* As much of CUDA as the kernels use, for a C++ compiler. Each thread of a block is a fiber. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads, blocks)
+#define __shared__ static /* blocks run one at a time */
+
+struct dim3 {
+    unsigned x, y, z;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+/* A lane's part in an operation of its whole warp. */
+struct WarpOperation {
+    enum Kind { SHUFFLE, MAX, ADD, MMA } kind;
+    unsigned value, lane, width;
+    unsigned a[4], b[2];
+    int *c;
+};
+
+void join_warp(WarpOperation *);
+void wait_at_barrier(const char *place);
+void fail(const char *cause);
+void __threadfence();
+void check_release(const void *counter);
+
+#define QUOTED(x) #x
+#define QUOTED_VALUE(x) QUOTED(x)
+#define __syncthreads() wait_at_barrier(__FILE__ ":" QUOTED_VALUE(__LINE__))
+
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+template <typename T> T __ldg(const T *source) { return *source; }
+template <typename T> T __ldcg(const T *source) { return *source; }
+template <typename T> T __ldcs(const T *source) { return *source; }
+
+inline int atomicAdd(int *target, int value) { return check_release(target), (*target += value) - value; }
+inline void atomicMax(int *target, int value) { *target = value > *target ? value : *target; }
+
+inline unsigned exchange(unsigned mask, WarpOperation operation) {
+    if (mask != 0xFFFFFFFF) fail("only whole warps are emulated");
+    join_warp(&operation);
+    return operation.value;
+}
+
+inline float __shfl_sync(unsigned mask, float x, unsigned lane, unsigned width) {
+    return __uint_as_float(exchange(mask, {WarpOperation::SHUFFLE, __float_as_uint(x), lane, width}));
+}
+inline int __reduce_max_sync(unsigned mask, int x) { return exchange(mask, {WarpOperation::MAX, (unsigned)x}); }
+inline int __reduce_add_sync(unsigned mask, int x) { return exchange(mask, {WarpOperation::ADD, (unsigned)x}); }
+
+/* The kernels write these three in PTX. */
+inline float half_to_float(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
+inline unsigned short float_to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+inline void mma_u8_s8(int (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+    exchange(0xFFFFFFFF, {WarpOperation::MMA, 0, 0, 0, {a0, a1, a2, a3}, {b0, b1}, c});
+}
+
+/* Gives a kernel an entry that takes its argument's bytes, and another that counts them. */
+template <typename Argument> Argument argument_of(void (*)(Argument));
+#define EXPORT_KERNEL(name)                                                                       \
+    extern "C" int size_of_##name() { return sizeof(argument_of(name)); }                         \
+    extern "C" void enter_##name(const void *bytes) { name(*(const decltype(argument_of(name)) *)bytes); }

@@ -1,0 +1,146 @@
+"""What NVRTC really makes of the kernels, and the cache that keeps it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import draftline
+from draftline.backends.gpu_kernels import compiler
+from draftline.backends.gpu_kernels.arguments import KERNELS
+from draftline.backends.gpu_kernels.kernels import Kernels
+from gpu.double import fake_gpu
+from gpu.double.cuda import cubin_architecture
+from gpu.emulator import Emulator, emulated_gpu, library, needs_emulator, real_cubin
+from gpu_kernels.helpers import PROGRAMS, loaded_program
+
+INSTALLED = Path(__file__).parents[2] / ".venv-nvidia"
+COMPILE = """
+import json, sys
+from draftline.backends.gpu_kernels.compiler import compile_kernels, nvrtc_version
+cubin, log = compile_kernels(int(sys.argv[1]), "--ptxas-options=-v")
+open(sys.argv[2], "wb").write(cubin)
+print(json.dumps([nvrtc_version(), log]))
+"""
+
+
+def disassembly(cubin):
+    """Each kernel's."""
+    folders = find_spec("nvidia").submodule_search_locations
+    tool = next(path for folder in folders for path in Path(folder).glob("*/bin/nvdisasm"))
+    listing = subprocess.check_output([tool, "--print-code", cubin], text=True)
+    parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("major", "sm"),
+    [*((12, sm) for sm in (80, 87, 89, 90)), *((13, sm) for sm in (80, 87, 89, 90, 110, 120))],
+)
+def test_they_compile_to_wide_loads_and_tensor_cores_with_no_spills(tmp_path, major, sm):
+    packages = [INSTALLED / "cuda-12.8", INSTALLED / "nvrtc-12"] if major == 12 else []
+    if not all(folder.is_dir() for folder in packages):
+        pytest.skip("NVRTC 12 is not installed; run .ci/setup/gpu.sh")
+    libraries = [path for folder in packages for path in folder.glob("nvidia/*/lib")]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, packages)),
+        "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
+    }
+    command = [sys.executable, "-c", COMPILE, str(sm), tmp_path / "kernels.cubin"]
+    version, log = json.loads(subprocess.check_output(command, env=environment))
+    assert version.startswith(f"{major}.") and "warning" not in log
+    usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log)
+    assert len(usage) >= len(KERNELS) and set(usage) == {("0", "0", "0")}
+    kernels = disassembly(tmp_path / "kernels.cubin")
+    assert kernels.keys() == KERNELS.keys()
+    for name, code in kernels.items():
+        assert ("IMMA.16832.U8.S8" in code) == name.startswith("linear")
+        if name.startswith(("linear", "attention")):
+            assert re.search(r"LDG\.E\.(EF\.)?128", code), name
+
+
+def test_the_compiler_fuses_no_multiply_and_add_of_its_own(monkeypatch, tmp_path):
+    source = 'extern "C" __global__ void sum(float *x) { x[0] = x[1] * x[2] + x[3]; }'
+    monkeypatch.setattr(compiler, "sources", lambda: {"kernels.cu": source})
+    (tmp_path / "sum.cubin").write_bytes(compiler.compile_kernels(87)[0])
+    code = disassembly(tmp_path / "sum.cubin")["sum"]
+    assert re.findall(r"\bF(?:MUL|ADD|FMA)\S*", code) == ["FMUL", "FADD"]
+
+
+def test_build_writes_a_cubin_with_no_gpu(cli, tiny_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr("draftline.backends.gpu_kernels.opening.compile_kernels", real_cubin)
+    flags = ("--device", "cuda", "--sm", 87, "--engine-cache", tmp_path / "prebuilt")
+    status, out, err = cli("build", tiny_bundle(), *flags)
+    (cubin,) = (tmp_path / "prebuilt").glob("*.cubin")
+    assert (status, cubin_architecture(cubin.read_bytes())) == (0, 87)
+    assert str(cubin) in out and "have not run" in err
+    with emulated_gpu(), monkeypatch.context() as patches:
+        patches.setattr(compiler, "compile_kernels", None)
+        draftline.load(tiny_bundle(), device="cuda", engine_cache=tmp_path / "prebuilt").close()
+
+
+@pytest.mark.parametrize(("sm", "cause"), [(75, "need SM 80"), (95, "and not for 95")])
+def test_an_architecture_that_cant_be_compiled_for_is_named(cli, tiny_bundle, sm, cause):
+    status, _, err = cli("build", tiny_bundle(), "--device", "cuda", "--sm", sm)
+    assert status == 1 and cause in err and err.count("\n") == 1
+
+
+def damage(file):
+    file.path.write_bytes(file.path.read_bytes()[:-9])
+
+
+def from_another_driver(file):
+    file.write(b"a cubin that this driver can't read")
+
+
+def from_another_gpu(file):
+    other = compiler.cubin_file(None, 90)
+    other.write(file.read())
+    file.discard()
+
+
+def from_another_source(file):
+    file.path.rename(file.path.with_name("kernels-sm87-0123456789abcdef.cubin"))
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    "spoil", [None, damage, from_another_driver, from_another_gpu, from_another_source]
+)
+def test_a_cached_cubin_is_used_only_if_it_is_right(driver, monkeypatch, spoil):
+    compiled = []
+    with monkeypatch.context() as patches:
+        patches.setattr(
+            compiler, "compile_kernels", lambda sm: compiled.append(sm) or real_cubin(sm)
+        )
+        for _ in range(3):
+            with loaded_program(PROGRAMS["embedding"]):
+                if spoil and len(compiled) == 1:
+                    spoil(compiler.cubin_file(None, 87))
+    assert compiled == ([87, 87] if spoil else [87])
+
+
+def test_the_cubins_name_follows_the_source(monkeypatch):
+    before, changed = compiler.cubin_file(None, 87).path, compiler.sources() | {"pass.cuh": ""}
+    monkeypatch.setattr(compiler, "sources", lambda: changed)
+    assert compiler.cubin_file(None, 87).path != before
+
+
+@needs_emulator
+def test_block_sizes_are_timed_once_on_each_gpu(monkeypatch):
+    timed, time = [], Kernels._time
+    monkeypatch.setattr(compiler, "compile_kernels", real_cubin)
+    monkeypatch.setattr(Kernels, "_time", lambda *given: timed.append(1) or time(*given))
+    monkeypatch.setattr("draftline.backends.gpu_kernels.backend.GRAPH_ROWS", (8, 16))
+    counts = []
+    for name in ("Orin Nano", "Orin Nano", "AGX Orin"):
+        with fake_gpu(name=name, kernels=Emulator(library(), "forward")) as driver:
+            with loaded_program(PROGRAMS["int8 products, blocks of 32"]):
+                counts.append(len(timed))
+            assert not driver.leaks()
+    assert counts == [24, 24, 48]
