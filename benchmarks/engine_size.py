@@ -1,67 +1,52 @@
-"""Compiles a real pair with TensorRT-RTX, and compares each engine's size with its weights'.
+"""Compiles a recipe's engines with TensorRT-RTX, and gives their sizes and the builder's memory.
 
-It also runs each graph on ONNX Runtime's CPU provider, against the bundle's reference logits.
-It needs no GPU, and takes about ten minutes:
+It needs no GPU, and takes minutes:
 
     pip install -r tests/gpu/requirements.txt
-    python benchmarks/engine_size.py
+    python benchmarks/engine_size.py configs/smollm2-orin-nano.toml [--precision int8]
 """
 
 import argparse
+import os
+import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-from unittest.mock import patch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from draftline.backends.tensorrt.engines import GRAPH_VARIABLE
 
-from draftline.backends.reference_run import distance_of
-from draftline.backends.tensorrt import builder
-from draftline.bundle.reference import Reference
-from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
-from support.bundles import export
+COMMAND = [sys.executable, "-m", "draftline"]
+
+
+def build(bundle: Path, graph: str) -> tuple[dict[str, Path], int]:
+    """Each model's engine, and the peak bytes of the largest process."""
+    command = [*COMMAND, "build", bundle, "--sm", "86", "--engine-cache", bundle.parent]
+    environment = os.environ | {GRAPH_VARIABLE: graph}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        lines = [line.split() for line in process.stdout]
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return {role.rstrip(":"): Path(path) for role, path, *_ in lines}, 1024 * usage.ru_maxrss
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--precision", nargs="+", default=["fp16", "int8", "int4"])
-    parser.add_argument("--one-profile", action="store_true", help="to see what the second adds")
-    arguments = parser.parse_args()
-    profiles = 1 if arguments.one_profile else 2
-    print("precision graph    model   weights MB  engine MB  ratio  KL on the CPU")
-    for precision in arguments.precision:
-        with TemporaryDirectory() as scratch:
-            bundle = Path(scratch, "bundle")
-            export(
-                bundle, arguments.target, arguments.draft, device="tensorrt", precision=precision
-            )
-            for graph in GRAPHS:
-                distances = measure_distances(bundle, graph)
-                for engine in compile_engines(bundle, graph, Path(scratch), profiles):
-                    weights = (bundle / f"{engine.role}.weights").stat().st_size / 1e6
-                    size = engine.path.stat().st_size / 1e6
-                    print(
-                        f"{precision:10}{graph:9}{engine.role:8}{weights:10.0f}{size:11.0f}"
-                        f"{size / weights:7.2f}  {distances[engine.role]:.2g}",
-                        flush=True,
-                    )
-
-
-def compile_engines(bundle: Path, graph: str, cache: Path, profiles: int) -> list[Any]:
-    choose = builder.choose_profiles
-    with patch.object(builder, "choose_profiles", lambda *sizes: choose(*sizes)[:profiles]):
-        return compile_with_rtx(bundle, graph, cache)
-
-
-def measure_distances(bundle: Path, graph: str) -> dict[str, float]:
-    with loaded_on_cpu(bundle, graph) as loaded:
-        return {
-            role: distance_of(backend, Reference.read(bundle / f"{role}.reference.npz")).kl
-            for role, backend in loaded.backends.items()
-        }
+    parser.add_argument("--graph", nargs="+", default=["portable", "fused"])
+    arguments, export_arguments = parser.parse_known_args()
+    with TemporaryDirectory() as scratch:
+        bundle = Path(scratch, "bundle")
+        subprocess.run([*COMMAND, "export", *export_arguments, "-o", bundle], check=True)
+        for graph in arguments.graph:
+            engines, peak = build(bundle, graph)
+            print(f"{graph}: the builder's peak is {peak / 1e9:.1f} GB")
+            for role, engine in engines.items():
+                weights, size = (
+                    f.stat().st_size / 1e6 for f in (bundle / f"{role}.weights", engine)
+                )
+                print(
+                    f"  {role}: {weights:.0f} MB of weights, and {size:.0f} MB of engine",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

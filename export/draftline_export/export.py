@@ -89,7 +89,7 @@ def _choose_routes(recipe: Recipe) -> list[Route]:
     target = job("target", recipe.target, recipe.target_revision, recipe.precision)
     if not recipe.draft:
         return [_choose_route(target)]
-    precision = recipe.draft_precision or recipe.precision
+    precision = recipe.drafters_precision
     draft = job("draft", recipe.draft, recipe.draft_revision, precision)
     target.text.check_pairs_with(draft.text)
     routes = [_choose_route(target), _choose_route(draft)]
@@ -127,7 +127,7 @@ def _choose_heads(recipe: Recipe, target: Target) -> list[HeadRoute]:
     is_mimo = config.get("model_type", str) == "mimo"
     if is_mimo and recipe.mtp is None and config.get("num_nextn_predict_layers", int, 0):
         sources["mtp"] = job.source
-    precision = recipe.draft_precision or recipe.precision
+    precision = recipe.drafters_precision
     return [
         HeadRoute(replace(job, role=role, source=source, precision=precision), target)
         for role, source in sources.items()

@@ -55,7 +55,7 @@ class Recipe:
     device: str = "cpu"
     precision: str = "int8"
     draft_precision: str | None = None
-    """Of the draft and the heads. None means the same as `precision`."""
+    """Of the draft and the heads. See `drafters_precision`."""
     max_context: int | None = None
     max_draft: int = 15
 
@@ -77,6 +77,11 @@ class Recipe:
         if self.max_context is not None:
             check_integer("max_context", self.max_context, 2)
         check_integer("max_draft", self.max_draft, 1, MAX_DRAFT)
+
+    @property
+    def drafters_precision(self) -> str:
+        """TensorRT may widen quantized weights on every pass, which a small model can't afford."""
+        return self.draft_precision or ("fp16" if self.device == "tensorrt" else self.precision)
 
     @property
     def heads(self) -> dict[str, str]:

@@ -18,11 +18,15 @@ from gpu.double import fake_gpu
 from support.bundles import open_parts
 
 GRAPHS = ("portable", "fused")
-# Each is in the table of supported operators of onnx-tensorrt 10.0.
-_OPERATORS = """Add And Cast Concat DequantizeLinear Div Exp Gather Gelu Gemm Greater Identity
-    Less Log MatMul Mul ReduceMean ReduceSum Reshape Shape Sigmoid Slice Softmax Split Sqrt Sub
-    TopK Transpose Unsqueeze Where"""
-PARSED_BY_10_3 = {("", name) for name in _OPERATORS.split()}
+# From onnx-tensorrt's table of operators for 10.1, and its changelog for what came later.
+_OPERATORS = """Add And Cast Concat DequantizeLinear Div Equal Exp Gather Gelu Gemm Greater
+    Identity Less Log MatMul Max Min Mul ReduceMean ReduceSum Reshape Shape Sigmoid Slice Softmax
+    Split Sqrt Sub TopK Transpose Unsqueeze Where"""
+PARSED_SINCE = {
+    (10, 1): _OPERATORS.split(),
+    (10, 14): ["Attention"],
+    (10, 15): ["RMSNormalization", "RotaryEmbedding", "TensorScatter"],
+}
 
 
 def why_no_gpu():

@@ -6,16 +6,18 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock, call, patch
 
 import pytest
 
 import draftline
 from draftline.backends.gpu import driver
 from draftline.backends.tensorrt import library
+from draftline.backends.tensorrt.engine import TensorRtEngine
 from draftline.errors import BundleError, DeviceError
 from gpu.double import JETPACK_6, JETPACK_7, fake_gpu
+from gpu.double import tensorrt as double
 from support.bundles import STORY, export, open_parts
 from support.tiny import write_checkpoint
 
@@ -123,17 +125,32 @@ def test_a_killed_build_leaves_nothing_that_loads_and_deletes_nothing(bundle, en
     assert (engines / "notes.txt").read_text() == "mine"
 
 
-def test_ctrl_c_ends_a_build_and_starts_no_other(bundle, cli):
-    def press_inside_a_callback():
-        with suppress(KeyboardInterrupt):  # as TensorRT's bindings do
-            signal.raise_signal(signal.SIGINT)
+@pytest.mark.parametrize(
+    ("signal_name", "status", "message"),
+    [("INT", 130, ""), ("KILL", 1, "for want of memory"), ("SEGV", 1, "crashed")],
+)
+def test_a_build_that_ends_by_a_signal_leaves_nothing(
+    bundle, cli, engines, tmp_path, monkeypatch, signal_name, status, message
+):
+    pytest.importorskip("tensorrt_rtx")
+    child = tmp_path / "python"
+    child.write_text(f"#!/bin/sh\necho started >> {tmp_path}/builds\nkill -{signal_name} $$\n")
+    child.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(child))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child inherits "ignore"
+    result = cli("build", bundle, "--sm", 86)
+    signal.signal(signal.SIGINT, previous)
+    assert result[0] == status and message in result[2]
+    # After Ctrl-C, the portable graph isn't tried.
+    assert (tmp_path / "builds").read_text().count("started") == (1 if status == 130 else 2)
+    assert [path.name for path in engines.iterdir()] == [".lock"]
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with fake_gpu() as device:
-        device.trt.world.while_building = press_inside_a_callback
-        status = cli("build", bundle)[0]
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
-    assert (status, device.trt.world.builds) == (130, [])
+
+def test_a_failed_build_gives_tensorrts_warnings(bundle, caplog):
+    with fake_gpu(JETPACK_6) as device, pytest.raises(DeviceError, match="for want of memory"):
+        device.trt.world.unbuildable.append("portable")
+        draftline.load(bundle)
+    assert "TensorRT: Tactic skipped" in caplog.text
 
 
 def test_loads_at_once_build_once(bundle):
@@ -153,15 +170,18 @@ def test_timings_carry_over_and_damaged_ones_are_dropped(gpu_bundle, engines):
     with fake_gpu() as device:
         draftline.load(gpu_bundle()).close()
         next(engines.glob("*.timings")).write_bytes(b"damaged")
-        draftline.load(gpu_bundle("int8")).close()
+        draftline.load(gpu_bundle("int8", draft_precision="int8")).close()
     assert [build.timings for build in device.trt.world.builds] == [b"", b"t", b"", b"t"]
 
 
 def test_a_jetson_counts_system_memory_and_bounds_the_builder(bundle, monkeypatch):
     monkeypatch.setattr(driver, "usable_memory", lambda: 5_000_000_000)
+    dropped = []
+    monkeypatch.setattr("draftline.backends.tensorrt.engines.drop_cached_pages", dropped.append)
     with fake_gpu(JETPACK_6, integrated=True, free=100_000_000) as device:
         draftline.load(bundle).close()
-    assert device.trt.world.builds[0].limits == {"WORKSPACE": 1 << 30, "TACTIC_DRAM": 1 << 31}
+    assert device.trt.world.builds[0].limits == {"WORKSPACE": 1 << 30}
+    assert [path.suffix for path in (dropped[0], dropped[-1])] == [".weights", ".engine"]
 
 
 def test_what_cannot_fit_is_refused_first_and_the_offered_context_works(bundle):
@@ -199,6 +219,80 @@ def test_an_engine_with_wrong_logits_is_refused_and_deleted(bundle, engines, cli
     assert (list(engines.glob("*.engine")), device.leaks()) == ([], [])
 
 
+@pytest.mark.parametrize("output", ["top_ids", "top_logits", "log_sum_exp"])
+def test_an_engine_with_a_wrong_summary_is_refused(bundle, output):
+    with fake_gpu() as device, pytest.raises(DeviceError, match="misreports its best tokens"):
+        device.trt.world.tamper = lambda _, name, result: result.ravel() + (name == output)
+        draftline.load(bundle)
+
+
+@pytest.mark.parametrize(("name", "size"), [("tokens", 1), ("places", 512)])
+def test_an_engine_that_is_wrong_in_one_shape_is_refused(bundle, monkeypatch, name, size):
+    run = double.ICudaEngine._run
+
+    def with_other_tokens(self, shapes, addresses, scratch):
+        if shapes[name] == (size,):
+            self._world.driver.device.view(addresses["tokens"], 4)[0] ^= 1
+        run(self, shapes, addresses, scratch)
+
+    monkeypatch.setattr(double.ICudaEngine, "_run", with_other_tokens)
+    with pytest.raises(DeviceError, match="gives other logits at"):
+        built_by_loading(bundle)
+
+
+def test_int4_is_held_to_its_own_weights_as_tightly_as_fp16(gpu_bundle):
+    def a_little_flatter(path, name, result):
+        return result.ravel() * (0.8 if name == "logits" else 1)
+
+    with fake_gpu() as device, pytest.raises(DeviceError, match=r"limit for int4 is 0\.01"):
+        device.trt.world.tamper = a_little_flatter
+        draftline.load(gpu_bundle("int4"))
+
+
+def test_a_cache_too_long_for_a_strided_copy_is_refused(bundle):
+    with fake_gpu(JETPACK_6) as device:
+        device.longest_pitch = 256 * 64
+        with pytest.raises(DeviceError, match="lower max_context"):
+            draftline.load(bundle)
+        draftline.load(bundle, max_context=256).close()
+
+
+def test_a_profile_that_cant_be_selected_is_a_device_error(bundle, monkeypatch):
+    monkeypatch.setattr("draftline.backends.tensorrt.backend.VERIFY", 2)
+    with pytest.raises(DeviceError, match="select a profile: no such profile"):
+        built_by_loading(bundle)
+
+
+def test_a_missing_dla_compiler_has_its_own_remedy(monkeypatch):
+    def fail(name):
+        raise ImportError("libnvdla_compiler.so: cannot open shared object file")
+
+    monkeypatch.setattr(library, "import_module", fail)
+    with pytest.raises(DeviceError, match="nvidia-l4t-dla-compiler"):
+        library._import.__wrapped__(library.MAINLINE)
+
+
+def test_tensorrt_rtx_specializes_eagerly_and_keeps_its_kernels(tmp_path):
+    """Loading needs a GPU, so only the engine is a mock, of the real classes."""
+    trt = pytest.importorskip("tensorrt_rtx")
+    (tmp_path / "a.engine").write_bytes(b"engine")
+    for earlier in ([], [call(b"kernels")]):
+        kernels, config = Mock(trt.IRuntimeCache), Mock(spec_set=trt.IRuntimeConfig)
+        config.create_runtime_cache.return_value = kernels
+        kernels.serialize.return_value = b"kernels"
+        loaded = Mock(trt.ICudaEngine, device_memory_size_v2=1)
+        loaded.create_runtime_config.return_value = config
+        with patch.object(trt, "Runtime") as runtime:
+            runtime().deserialize_cuda_engine = lambda content, loaded=loaded: loaded
+            engine = TensorRtEngine(library.find_rtx(), Mock(path=tmp_path / "a.engine"))
+        engine.new_context(0, 256, 1)
+        engine.keep_compiled_kernels()
+        assert kernels.deserialize.call_args_list == earlier
+        assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+        config.set_runtime_cache.assert_called_once_with(kernels)
+        loaded.create_execution_context.assert_called_once_with(config)
+
+
 def test_a_cache_that_moves_rows_wrongly_is_refused(bundle, monkeypatch):
     monkeypatch.setattr("draftline.backends.tensorrt.cache.DeviceCache.keep", lambda *_: None)
     with pytest.raises(DeviceError, match="too far"):
@@ -223,8 +317,8 @@ def test_the_portable_graph_stands_in_for_a_failing_fused_one(bundle, caplog, fa
 def test_an_old_or_missing_tensorrt_is_named_with_its_remedy(bundle, monkeypatch):
     with pytest.raises(DeviceError, match=r"8\.6\.2 is too old.*JetPack 6\.1"):
         built_by_loading(bundle, "8.6.2")
-    with fake_gpu(), monkeypatch.context() as patch:
-        patch.setattr(library, "_import", lambda name: None)
+    with fake_gpu(), monkeypatch.context() as patches:
+        patches.setattr(library, "_import", lambda name: None)
         with pytest.raises(DeviceError, match=r"not installed.*pip install tensorrt"):
             draftline.load(bundle)
 

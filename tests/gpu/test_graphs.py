@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from draftline.backends.reference_run import sequence_logits
+from draftline.backends.tensorrt.library import find_library
 from draftline.bundle.reference import log_softmax, mean_kl
 from draftline.errors import DeviceError, ExportError
 from draftline_export.checkpoints.checkpoint import Checkpoint
@@ -20,8 +21,9 @@ from draftline_export.models.families import describe
 from draftline_export.models.layers import Norm
 from draftline_export.models.rope import Rope
 from draftline_export.routes import family as family_route
+from gpu.double import fake_gpu
 from gpu.double.tensorrt import FUSED_OPERATORS
-from gpu.helpers import GRAPHS, PARSED_BY_10_3, compile_with_rtx, loaded_on_cpu
+from gpu.helpers import GRAPHS, PARSED_SINCE, compile_with_rtx, loaded_on_cpu
 from support.bundles import export
 from support.passes import keep, rows_of
 from support.tiny import transformers_logits, write_checkpoint
@@ -168,11 +170,32 @@ def test_an_input_that_tensorrt_ignores_is_refused(tiny_target, tmp_path, monkey
         compile_with_rtx(bundle, "fused", tmp_path)
 
 
-def test_the_portable_graph_keeps_to_what_tensorrt_10_3_parses(gpu_bundle, every_layer):
+@pytest.mark.parametrize("version", ["10.3", "10.13", "10.14", "10.15", "10.16", "11.4"])
+def test_each_version_gets_only_graphs_that_its_parser_lists(gpu_bundle, every_layer, version):
+    release = tuple(map(int, version.split(".")))
+    listed = {name for since, names in PARSED_SINCE.items() if since <= release for name in names}
+    with fake_gpu(version):
+        graphs = GRAPHS if find_library().has_fused_layers else ["portable"]
     for folder in (gpu_bundle("int4"), every_layer[0] / "tensorrt"):
-        portable, fused = (ir.load(folder / f"target.{graph}.onnx").graph for graph in GRAPHS)
-        assert {(n.domain, n.op_type) for n in portable} <= PARSED_BY_10_3
-        assert {node.op_type for node in fused} >= FUSED_OPERATORS
+        used = {
+            graph: {n.domain + n.op_type for n in ir.load(folder / f"target.{graph}.onnx").graph}
+            for graph in GRAPHS
+        }
+        assert [graph for graph in GRAPHS if used[graph] <= listed] == list(graphs)
+        assert used["fused"] >= FUSED_OPERATORS
+
+
+def test_int8_is_never_a_stand_in(gpu_bundle):
+    """TensorRT documents weight-only quantization for int4 alone."""
+
+    def dequantized(folder, role):
+        graph = ir.load(folder / f"{role}.portable.onnx").graph
+        return {n.inputs[0].name: n.inputs[0].dtype for n in graph if "Dequantize" in n.op_type}
+
+    assert set(dequantized(gpu_bundle("int4"), "target").values()) == {ir.DataType.INT4}
+    assert not any("lm_head" in name for name in dequantized(gpu_bundle("int8"), "target"))
+    assert not dequantized(gpu_bundle("int8"), "draft")
+    assert dequantized(gpu_bundle("int8", draft_precision="int8"), "draft")
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -185,13 +208,14 @@ def test_norms_and_softmax_are_typed_float32(every_layer, graph):
     assert {n.inputs[0].dtype for n in typed if n.op_type in fragile} == {ir.DataType.FLOAT}
 
 
-def test_scales_are_positive_even_for_zero_weights(tmp_path):
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_scales_are_positive_even_for_zero_weights(tmp_path, precision):
     source = write_checkpoint(tmp_path / "source")
     edit_tensors(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"][:9].fill(0))
-    bundle = export(tmp_path / "bundle", source, device="tensorrt", precision="int4")
+    bundle = export(tmp_path / "bundle", source, device="tensorrt", precision=precision)
     graph = ir.load(bundle / "target.portable.onnx").graph
     nodes = [node for node in graph if node.op_type == "DequantizeLinear"]
-    assert {node.inputs[0].dtype for node in nodes} == {ir.DataType.INT4, ir.DataType.INT8}
+    assert {node.inputs[0].dtype.name for node in nodes} == {precision.upper()}
     assert all(node.inputs[1].const_value.numpy().min() > 0 for node in nodes)
 
 

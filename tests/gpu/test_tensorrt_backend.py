@@ -137,6 +137,7 @@ class TestPlantedFaults:
 
     def test_an_unbound_address(self, target):
         del target._addresses["logits"]
+        target._replays.clear()
         with pytest.raises(MisuseError, match=r"unbound.*logits"):
             rows_of(target, 300, [5])
 

@@ -10,7 +10,7 @@ from draftline.bundle.folder import open_bundle
 from draftline.bundle.head_format import HEAD_NAMES
 from draftline.bundle.reference import log_softmax, mean_kl
 from draftline.drafters import one_pass, proposals, recurrent
-from gpu.helpers import PARSED_BY_10_3, compile_with_rtx, loaded_on_cpu
+from gpu.helpers import PARSED_SINCE, compile_with_rtx, loaded_on_cpu
 from heads import independent, published
 from heads.steering import FEW_TOKENS, PROMPT, trees
 from support.bundles import export, open_parts
@@ -124,4 +124,4 @@ def test_the_portable_graphs_keep_to_what_tensorrt_10_3_parses(head_bundle):
     bundle = open_bundle(head_bundle("fp16", "tensorrt"))
     for model in bundle.manifest.models.values():
         graph = ir.load(bundle.folder / model.graphs["portable"].file).graph
-        assert {(node.domain, node.op_type) for node in graph} <= PARSED_BY_10_3
+        assert {node.domain + node.op_type for node in graph} <= set(PARSED_SINCE[10, 1])

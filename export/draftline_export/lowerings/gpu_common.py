@@ -48,7 +48,7 @@ class GpuLowering(GraphLowering):
         residual: ir.Value | None = None,
     ) -> ir.Value:
         x = self._cast(self.normalize(x, norm), HALF)
-        if self._weights.is_quantized:
+        if self._quantizes(matrix):
             y = self._multiply_quantized(x, matrix)
         else:
             y = self._op("Gemm", x, half_matrix(self._weights, matrix), transB=1)
@@ -70,6 +70,9 @@ class GpuLowering(GraphLowering):
 
     @abstractmethod
     def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value: ...
+
+    def _quantizes(self, matrix: Matrix) -> bool:
+        return self._weights.is_quantized
 
     @abstractmethod
     def _multiply_quantized(self, x: ir.Value, matrix: Matrix) -> ir.Value: ...

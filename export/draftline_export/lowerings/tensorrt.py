@@ -10,6 +10,7 @@ from draftline_export.lowerings.tree_masks import TreeMasks
 from draftline_export.models.layers import Attention, Network
 from draftline_export.models.rope import Rope
 from draftline_export.weights.gpu import tensorrt_matrix
+from draftline_export.weights.quantize import choose_scheme
 from draftline_export.weights.store import Weights
 
 _TO_THE_END = 2**31 - 1
@@ -29,6 +30,13 @@ class _TensorRtLowering(GpuLowering):
         self._tree = TreeMasks(graph, all(block.attention.causal for block in model.blocks))
         self._masks: dict[int | None, ir.Value] = {}
         self._angles: dict[Rope, list[ir.Value]] = {}
+
+    def _quantizes(self, matrix: Matrix) -> bool:
+        """TensorRT documents weight-only quantization for int4 alone, so int8 never stands in."""
+        if matrix.sensitive or not self._weights.is_quantized:
+            return False
+        precision = self._weights.precision
+        return f"int{choose_scheme(precision, matrix.inputs, for_tensorrt=True).bits}" == precision
 
     def _multiply_quantized(self, x: ir.Value, matrix: Matrix) -> ir.Value:
         stored = tensorrt_matrix(self._weights, matrix)

@@ -1,19 +1,21 @@
 """Builds a described architecture's graphs straight from its checkpoint."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from rich.progress import Progress
 
 from draftline.bundle.manifest import ModelInfo
 from draftline.bundle.reference import Reference
-from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.checkpoint import Checkpoint, TensorReader
 from draftline_export.lowerings.calibration import Importance
 from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.models.families import describe
 from draftline_export.models.layers import tensors_of
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.networks import write_network
+from draftline_export.weights.rounded import RoundedCheckpoint
 from draftline_export.weights.sizes import matrix_bytes, network_bytes
 
 logger = logging.getLogger("draftline")
@@ -48,13 +50,22 @@ class FamilyRoute:
         job, architecture = self.job, self._architecture
         importance = Importance(architecture, checkpoint, job.text)
         most = architecture.positions_with(context)
-        model = write_network(
+        model, weights = write_network(
             job, architecture, checkpoint, context, most, folder, progress, importance
         )
 
         task = progress.add_task(f"{job.role}: reference logits", total=None)
         tokens = job.reference_tokens(context, architecture.embedding.outputs)
-        logits = architecture.logits(EagerLowering(checkpoint, tokens))
-        Reference.from_logits(tokens, logits).write(folder / model.reference.file)
+
+        def reference_from(tensors: TensorReader) -> Reference:
+            return Reference.from_logits(
+                tokens, architecture.logits(EagerLowering(tensors, tokens))
+            )
+
+        reference = reference_from(checkpoint)
+        if job.precision == "int4":
+            rounded = reference_from(RoundedCheckpoint(checkpoint, weights))
+            reference = replace(reference, rounded=rounded)
+        reference.write(folder / model.reference.file)
         progress.update(task, total=1, completed=1)
         return model

@@ -107,7 +107,7 @@ class HeadRoute:
         # With room for a pass after any text that the target holds.
         most = self._target.architecture.positions_with(context) + info.max_rows
         context += info.max_rows
-        model = write_network(job, head, self._tensors, context, most, folder, progress)
+        model, _ = write_network(job, head, self._tensors, context, most, folder, progress)
 
         text, residuals = self._target.example
         states = [np.empty((len(text), 0), np.float32), *(residuals[tap] for tap in head.taps)]

@@ -25,7 +25,7 @@ def write_network(
     folder: Path,
     progress: Progress,
     importance: Callable[[Matrix], Floats] | None = None,
-) -> ModelInfo:
+) -> tuple[ModelInfo, Weights]:
     """The caller writes the reference file that the result names."""
     values = sum(matrix.outputs * matrix.inputs for matrix in network.matrices)
     task = progress.add_task(f"{job.role}: weights in {job.precision}", total=values)
@@ -37,7 +37,7 @@ def write_network(
         if not attention:
             graph.drop_unused_inputs()
         graphs[name] = graph.save(folder / f"{job.role}.{name}.onnx")
-    return ModelInfo(
+    model = ModelInfo(
         source=job.source.name,
         revision=job.source.revision,
         architecture=network.name,
@@ -52,3 +52,4 @@ def write_network(
         graphs=graphs,
         reference=job.reference("Draftline's numpy forward pass"),
     )
+    return model, weights

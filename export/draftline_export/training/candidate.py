@@ -35,6 +35,7 @@ def build_candidate(
     else:
         # A head this small gains little speed from int4, and loses accuracy.
         precision = "int8" if job.precision == "int4" else job.precision
+        precision = "fp16" if job.device == "tensorrt" else precision  # as `export` chooses
         head = HeadRoute(replace(job, precision=precision), target)
         head.check()
         models |= head.write(old.models["target"].max_context, folder, quiet)

@@ -49,6 +49,7 @@ class Weights:
         self._importance = importance
         self._written: dict[str, ir.ExternalTensor] = {}
         self._ropes: list[Rope] = []
+        self.rounded: dict[Matrix, Quantized] = {}
 
     def vector(self, *parts: Tensor) -> ir.ExternalTensor:
         name = "+".join(part.name for part in parts)
@@ -86,7 +87,9 @@ class Weights:
                         yield levels
 
         levels = self.store(f"{matrix.name}.levels", level_pieces)
-        return Quantized(scheme, levels, self.store(f"{matrix.name}.scales", lambda: scales))
+        stored = Quantized(scheme, levels, self.store(f"{matrix.name}.scales", lambda: scales))
+        self.rounded[matrix] = stored
+        return stored
 
     def rope(
         self, rope: Rope, max_context: int, dtype: DTypeLike = np.float32

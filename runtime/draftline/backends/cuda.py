@@ -1,5 +1,6 @@
 """The `cuda` device: ONNX Runtime's CUDA provider, with the caches bound on the GPU."""
 
+import logging
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -24,12 +25,20 @@ from draftline.errors import DeviceError
 PROVIDER, MEMORY = "CUDAExecutionProvider", "cuda"
 _ERRORS_ONLY = 3  # a provider that fails to load says why only in the log
 
+logger = logging.getLogger("draftline")
+
 
 def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
     gpu = Gpu()
     require_provider()
     settings = fit_gpu_cache(bundle, settings, gpu.available_memory())
     log_cache(settings)
+    if _release() < (1, 28) and bundle.manifest.models["target"].precision != "fp16":
+        logger.warning(
+            "ONNX Runtime %s may dequantize each whole matrix to verify drafts, which can make "
+            "speculation slower than plain decoding; upgrade it, or export in fp16",
+            ort.__version__,
+        )
     ort.preload_dlls()  # CUDA and cuDNN, where pip installed them
     backends: dict[str, Backend] = {}
     with ExitStack() as on_failure:
@@ -50,7 +59,10 @@ def require_provider() -> None:
 
 
 class CudaBackend(SlotBackend):
-    """It takes no trees: they need an attention bias, which turns off the fused kernels."""
+    """It takes no trees: they need an attention bias, which turns off the fused kernels.
+
+    Nor does it use a CUDA graph, which would freeze the `length` that attention reads on the host.
+    """
 
     prefill_chunk = 256
 
@@ -138,6 +150,10 @@ class CudaBackend(SlotBackend):
         return self._logits[count]
 
 
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, ort.__version__.split(".")[:2]))
+
+
 def _on_device(array: Any) -> Any:
     value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, MEMORY, 0)
     value.update_inplace(array)
@@ -157,8 +173,7 @@ def _open_session(path: str) -> Any:
             "was built for, as in: pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
     session.disable_fallback()
-    release = tuple(map(int, ort.__version__.split(".")[:2]))
-    if release < (1, 24) and WINDOW_KEY in session.get_modelmeta().custom_metadata_map:
+    if _release() < (1, 24) and WINDOW_KEY in session.get_modelmeta().custom_metadata_map:
         raise DeviceError(
             f"{path} has a sliding window, which ONNX Runtime {ort.__version__} makes one position "
             "too wide; upgrade it to 1.24 or later, or export with --device tensorrt"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -30,6 +31,8 @@ class Reference:
     top_logprobs: Floats
     states: Floats | None = None
     """What a head read beside the tokens, all in one pass."""
+    rounded: "Reference | None" = None
+    """In int4: the same from the quantized weights, which a device must match far more closely."""
 
     @classmethod
     def from_logits(cls, tokens: list[int], logits: Floats) -> "Reference":
@@ -41,13 +44,21 @@ class Reference:
     def read(cls, path: Path) -> "Reference":
         try:
             with np.load(path) as arrays:
+                tokens, rounded = arrays["tokens"], None
+                if "rounded_ids" in arrays:
+                    rounded = cls(tokens, arrays["rounded_ids"], arrays["rounded_logprobs"])
                 best = (arrays["top_ids"], arrays["top_logprobs"])
-                return cls(arrays["tokens"], *best, arrays.get("states"))
+                return cls(tokens, *best, arrays.get("states"), rounded)
         except (BadZipFile, KeyError, OSError, ValueError) as error:
             raise BundleError(f"can't read {path}: {error}") from error
 
     def write(self, path: Path) -> None:
-        np.savez(path, **{name: array for name, array in vars(self).items() if array is not None})
+        arrays: dict[str, Any] = {
+            name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)
+        }
+        if rounded := self.rounded:
+            arrays |= {"rounded_ids": rounded.top_ids, "rounded_logprobs": rounded.top_logprobs}
+        np.savez(path, **arrays)
 
     def distance_from(self, logits: Floats, first: int = 0) -> Distance:
         """`logits` are those after the tokens from `first` on.

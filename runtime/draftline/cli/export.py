@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--draft-revision", metavar="REV")
     add("--device", help="cpu (the default), cuda or tensorrt")
     add("--precision", help="int8 (the default) or int4; also fp32 on a CPU, and fp16 on a GPU")
-    add("--draft-precision", metavar="PRECISION", help="of the draft and heads; default: the same")
+    add("--draft-precision", metavar="PRECISION", help="default: the same; fp16 on tensorrt")
     add("--max-context", type=int, metavar="N", help="default: 4096, or the model's if shorter")
     add("--max-draft", type=int, metavar="K", help="the most drafts in a round; default: 15")
     add = parser.add_argument_group("draft heads, made for this target").add_argument

@@ -51,6 +51,9 @@ def check_references(loaded: Loaded) -> Iterator[Finding]:
         reference = Reference.read(loaded.bundle.folder / model.reference.file)
         distance = distance_of(backend, reference)
         yield _judge(f"{role} against its reference logits", distance, model.precision)
+        if reference.rounded:  # what remains is the rounding of activations, as in int8
+            distance = distance_of(backend, reference.rounded)
+            yield _judge(f"{role} against its own quantized weights", distance, "int8")
 
 
 def check_speculation(loaded: Loaded) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from draftline.backends.gpu import driver
-from draftline.backends.tensorrt import library
+from draftline.backends.tensorrt import engines, library
 from gpu.double.cuda import Driver, MisuseError
 from gpu.double.tensorrt import make_module
 
@@ -22,5 +22,10 @@ def fake_gpu(version=JETPACK_7, **traits):
     def find(name):
         return library.Library(name, device.trt) if name == library.MAINLINE else None
 
-    with patch.object(driver, "cuda", device), patch.object(library, "_import", find):
+    with (
+        patch.object(driver, "cuda", device),
+        patch.object(library, "_import", find),
+        # The double lives in this process. Builds with TensorRT-RTX use a real child.
+        patch.object(engines, "run_in_child", lambda build, lock: build.run()),
+    ):
         yield device

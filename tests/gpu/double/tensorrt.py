@@ -195,6 +195,7 @@ class Builder(Strict):
             return _fail(self._logger, "Build cancelled", None)
         config.progress_monitor.phase_finish("Building")
         if any(part in name for part in world.unbuildable):
+            self._logger.log(ILogger.Severity.WARNING, "Tactic skipped for want of memory")
             return _fail(self._logger, "Could not find any implementation for node", None)
         world.builds.append(
             SimpleNamespace(file=name, limits=config._limits, timings=config._timings._content)
@@ -213,7 +214,10 @@ class IExecutionContext(Strict):
     def set_optimization_profile_async(self, profile_index: int, stream_handle: int):
         require(stream_handle in self._driver.streams, "the default stream, or a destroyed one")
         self._profile, self._shapes = profile_index, {}
-        return profile_index < len(self._engine._plan["profiles"])
+        if profile_index >= len(self._engine._plan["profiles"]):
+            _fail(self._engine._logger, "no such profile", None)
+            raise RuntimeError("Error in set optimization profile async.")
+        return True
 
     def set_device_memory(self, memory: int, size: int):
         self._scratch = (memory, size)

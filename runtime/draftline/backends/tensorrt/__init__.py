@@ -52,6 +52,7 @@ class _Opener:
         backends = {}
         with ExitStack() as on_failure:
             loaded = [self._load(file) for file in files]
+            engines.leave_page_cache()
             for engine in loaded:
                 on_failure.callback(engine.close)
             overhead = sum(engine.overhead_bytes(bundle) for engine in loaded)
@@ -64,6 +65,7 @@ class _Opener:
         return backends
 
     def _load(self, file: EngineFile) -> TensorRtEngine:
+        self._engines.leave_page_cache()
         try:
             return TensorRtEngine(self._library, file)
         except DeviceError as error:
@@ -80,6 +82,7 @@ class _Opener:
                 on_failure.callback(backend.close)
                 validate(backend, self._bundle, file.role)
                 backend.warm_up()
+                engine.keep_compiled_kernels()
                 on_failure.pop_all()
             return backend
         except RefusedModelError as error:

@@ -3,7 +3,7 @@
 import logging
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 
@@ -62,6 +62,7 @@ class TensorRtBackend(SlotBackend):
         self._poisoned: set[int] = set()
         """Slots that may hold NaN past their end. A mask can't hide it, as 0 * NaN is NaN."""
         self._capturing_works = True
+        self._least_span = _LEAST_SPAN
         self._stream = CudaStream(gpu)
         self._release = weakref.finalize(self, self._stream.close)  # even if nobody closes it
         self._release.atexit = False
@@ -76,6 +77,16 @@ class TensorRtBackend(SlotBackend):
         for slot in range(self.page_count):
             for rows in {min(1 << power, most) for power in range(most.bit_length() + 1)}:
                 self._run(slot, Segment.chain([slot], 0, [0] * rows, wanted=[0]))
+
+    def each_span(self) -> Iterator[int]:
+        """For the check at load: passes read each size of span in turn, however short they are."""
+        try:
+            while (span := self._span(1)) < self.max_context:
+                yield span
+                self._least_span *= 2
+            yield span
+        finally:
+            self._least_span = _LEAST_SPAN
 
     def commit(self, pages: Sequence[int], start: int, path: Sequence[int]) -> None:
         if path and path[-1] >= len(path):
@@ -127,6 +138,10 @@ class TensorRtBackend(SlotBackend):
         stream, rows, vocab_size = self._stream, self.max_rows, self.vocab_size
         graph, longest = self.engine_file.graph, max(rows, self.prefill_chunk)
         self._cache = DeviceCache(stream, self._model, graph, self.max_context, self.page_count)
+        if self._cache.pitch > self._gpu.longest_pitch:
+            raise DeviceError(
+                f"this GPU can't copy in a cache of {self.max_context} tokens; lower max_context"
+            )
         self._inputs = _pass_inputs(stream, rows)
         self._prefill_inputs = _pass_inputs(stream, self.prefill_chunk)
         top = (rows, top_count(vocab_size))
@@ -177,7 +192,7 @@ class TensorRtBackend(SlotBackend):
         self._stream.synchronize()
 
     def _span(self, end: int) -> int:
-        return min(max(_LEAST_SPAN, 1 << (end - 1).bit_length()), self.max_context)
+        return min(max(self._least_span, 1 << (end - 1).bit_length()), self.max_context)
 
     def _bind(self, context: int, slot: int, size: PassSize, inputs: MirroredTensors) -> None:
         shapes = dynamic_shapes(self._model, self.engine_file.graph, size)

@@ -1,7 +1,5 @@
 """Compiles one graph into an engine."""
 
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from draftline.backends.tensorrt.profiles import choose_profiles, dynamic_shapes
 from draftline.backends.tensorrt.store import write_atomically
 from draftline.bundle.folder import Bundle
 from draftline.errors import DeviceError
+from draftline.system.whole_files import drop_cached_pages
 
 _LEAST_POOL = 1 << 28
 
@@ -60,6 +59,8 @@ def compile_engine(
     network = library.require(builder.create_network(flags), "create a network")
     parser = trt.OnnxParser(network, library.logger)  # it owns the weights until the build ends
     library.require(parser.parse_from_file(str(path)), f"parse {path}")
+    if target.shares_memory:
+        drop_cached_pages(bundle.folder / model.weights)
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     if unused := _unused_inputs(network, layers):
         raise DeviceError(f"{library.title} ignores the input '{unused[0]}' of {path}")
@@ -76,7 +77,7 @@ def compile_engine(
         library.require(config.add_optimization_profile(ranges) >= 0, "add a profile")
     _fit_to(target, config)
     timing_cache = None if library.is_rtx else _attach_timings(library, config, timings)
-    with _deferred_interrupt() as stop, _monitor(trt, f"{role}: compiling", stop) as monitor:
+    with _monitor(trt, f"{role}: compiling") as monitor:
         config.progress_monitor = monitor
         engine = library.require(builder.build_serialized_network(network, config), f"build {path}")
     if timing_cache is not None:
@@ -104,16 +105,16 @@ def _fit_to(target: BuildTarget, config: Any) -> None:
     trt = target.library.trt
     config.max_aux_streams = 0  # they cost memory, and layers run one after another anyway
     if target.library.is_rtx:
+        # Otherwise a pass may allocate, which a CUDA graph can't capture.
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         config.num_compute_capabilities = 1
         capability = getattr(trt.ComputeCapability, f"SM{target.sm}")
         target.library.require(config.set_compute_capability(capability, 0), "choose the GPU")
     if target.free_memory is not None:
-        # By default the builder may take most of the device's memory, and on a Jetson the
-        # system and the parsed weights live in that same memory.
-        half = 1 << (max(target.free_memory // 2, 2 * _LEAST_POOL).bit_length() - 1)
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, half // 2)
-        if target.shares_memory:
-            config.set_memory_pool_limit(trt.MemoryPoolType.TACTIC_DRAM, half)
+        # By default a layer may take the whole device's memory. TACTIC_DRAM keeps its default,
+        # since on a Jetson that pool holds the weights too, and a cap on it fails the build.
+        quarter = 1 << (max(target.free_memory // 4, _LEAST_POOL).bit_length() - 1)
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, quarter)
 
 
 def _attach_timings(library: Library, config: Any, path: Path) -> Any:
@@ -126,25 +127,8 @@ def _attach_timings(library: Library, config: Any, path: Path) -> Any:
 
 
 @contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event, and is raised afterwards. TensorRT would swallow it in a callback."""
-    pressed = threading.Event()
-    in_main = threading.current_thread() is threading.main_thread()
-    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield pressed
-        return
-    signal.signal(signal.SIGINT, lambda number, frame: pressed.set())
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if pressed.is_set():
-            raise KeyboardInterrupt
-
-
-@contextmanager
-def _monitor(trt: Any, title: str, stop: threading.Event) -> Iterator[Any]:
-    """It draws the builder's phases on a terminal, and ends the build at the step after `stop`."""
+def _monitor(trt: Any, title: str) -> Iterator[Any]:
+    """It draws the builder's phases on a terminal."""
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), TimeElapsedColumn())
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -160,7 +144,7 @@ def _monitor(trt: Any, title: str, stop: threading.Event) -> Iterator[Any]:
         def step_complete(self, phase: str, step: int) -> bool:
             if phase in tasks:
                 progress.update(tasks[phase], completed=step + 1)
-            return not stop.is_set()
+            return True
 
         def phase_finish(self, phase: str) -> None:
             if phase in tasks:

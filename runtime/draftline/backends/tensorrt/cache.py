@@ -25,9 +25,9 @@ class DeviceCache:
         planes_per_tensor = model.kv_heads if self.in_place and model.layers else 1
         self._planes = len(self._names) * planes_per_tensor
         self._row = model.kv_heads // planes_per_tensor * model.head_dim * _VALUE_BYTES
-        self._pitch = self._row * cache_capacity(context)
-        self._tensor_bytes = self._pitch * planes_per_tensor
-        size = self._pitch * self._planes  # zero for a head with no attention
+        self.pitch = self._row * cache_capacity(context)
+        self._tensor_bytes = self.pitch * planes_per_tensor
+        size = self.pitch * self._planes  # zero for a head with no attention
         self._slots = [size and stream.allocate(size) for _ in range(slots)]
         self.position_bytes = self._row * self._planes
 
@@ -39,16 +39,16 @@ class DeviceCache:
     def append(self, slot: int, start: int, count: int, new_rows: int, rows: int) -> None:
         """Copies in the first `count` of the `rows` that the portable graph returned."""
         row, to = self._row, self._slots[slot] + start * self._row
-        self._stream.copy_strided(to, self._pitch, new_rows, rows * row, count * row, self._planes)
+        self._stream.copy_strided(to, self.pitch, new_rows, rows * row, count * row, self._planes)
 
     def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
-        row, pitch, first = self._row, self._pitch, self._slots[slot] + start * self._row
+        row, pitch, first = self._row, self.pitch, self._slots[slot] + start * self._row
         for depth, source in enumerate(path):
             if source != depth:
                 to, origin = first + depth * row, first + source * row
                 self._stream.copy_strided(to, pitch, origin, pitch, row, self._planes)
 
     def erase(self, slot: int, start: int) -> None:
-        first, width = self._slots[slot] + start * self._row, self._pitch - start * self._row
+        first, width = self._slots[slot] + start * self._row, self.pitch - start * self._row
         if self._planes:
-            self._stream.zero_strided(first, self._pitch, width, self._planes)
+            self._stream.zero_strided(first, self.pitch, width, self._planes)

@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Mapping
 from typing import Any
 
+from draftline.backends.gpu.cache_folder import CachedFile
 from draftline.backends.tensorrt.engines import EngineFile
 from draftline.backends.tensorrt.library import Library
 from draftline.bundle.folder import Bundle
@@ -24,6 +25,29 @@ class TensorRtEngine:
             engine = self._runtime.deserialize_cuda_engine(content)
         self._engine = library.require(engine, f"load {file.path}")
         self.scratch_bytes = max(int(engine.device_memory_size_v2), 1)
+        self._context_settings = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._kernels: Any = None
+        self._kernels_file = CachedFile(file.path.parent, f"{file.path.stem}.kernels")
+        if library.is_rtx:
+            self._configure_rtx()
+
+    def _configure_rtx(self) -> None:
+        """TensorRT-RTX compiles kernels on the device. By default it starts each shape on a slow
+        general one, which a CUDA graph would keep for good."""
+        trt, require = self.library.trt, self.library.require
+        config = require(self._engine.create_runtime_config(), "configure its runtime")
+        config.set_execution_context_allocation_strategy(self._context_settings)
+        eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = eager
+        self._kernels = require(config.create_runtime_cache(), "create a cache of kernels")
+        if stored := self._kernels_file.read():
+            self._kernels.deserialize(stored)  # one from another GPU or driver leaves it empty
+        require(config.set_runtime_cache(self._kernels), "use a cache of kernels")
+        self._context_settings = config
+
+    def keep_compiled_kernels(self) -> None:
+        if self._kernels is not None:
+            self._kernels_file.keep(bytes(self.library.require(self._kernels.serialize(), "save")))
 
     def overhead_bytes(self, bundle: Bundle) -> int:
         """What it needs beyond the weights and the caches."""
@@ -32,15 +56,15 @@ class TensorRtEngine:
 
     def new_context(self, profile: int, scratch: int, stream: int) -> int:
         """Contexts never run at once, so they share their scratch memory."""
-        require, strategies = (
-            self.library.require,
-            self.library.trt.ExecutionContextAllocationStrategy,
-        )
-        context = require(
-            self._engine.create_execution_context(strategies.USER_MANAGED), "create a context"
+        library = self.library
+        context = library.require(
+            self._engine.create_execution_context(self._context_settings), "create a context"
         )
         self._contexts.append(context)
-        require(context.set_optimization_profile_async(profile, stream), "select a profile")
+        try:
+            context.set_optimization_profile_async(profile, stream)
+        except RuntimeError as error:  # unlike its neighbours, which return False
+            raise library.failure("select a profile") from error
         context.set_device_memory(scratch, self.scratch_bytes)
         return len(self._contexts) - 1
 
@@ -60,5 +84,5 @@ class TensorRtEngine:
     def close(self) -> None:
         """Each object must outlive those that were made from it."""
         self._contexts.clear()
-        self._engine = None
+        self._context_settings = self._kernels = self._engine = None
         self._runtime = None

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from draftline.backends.gpu.format import FUSED, PORTABLE
 from draftline.backends.settings import Settings
-from draftline.backends.tensorrt.builder import BuildTarget, compile_engine
+from draftline.backends.tensorrt.build_process import Build, run_in_child
+from draftline.backends.tensorrt.builder import BuildTarget
 from draftline.backends.tensorrt.profiles import choose_profiles
 from draftline.backends.tensorrt.store import EngineKey, EngineStore
 from draftline.bundle.folder import Bundle
 from draftline.errors import DeviceError, suggest
+from draftline.system.whole_files import drop_cached_pages
 
 GRAPH_VARIABLE = "DRAFTLINE_TENSORRT_GRAPH"
 
@@ -54,29 +56,38 @@ class Engines:
         files = [self._file(role, graph) for graph in graphs]
         if stored := self._stored(files):
             return stored
-        with self._store.lock():
+        with self._store.lock() as lock:
             if stored := self._stored(files):  # by the build that held the lock
                 return stored
             if reason := next(filter(None, (self._store.why_missing(f.key) for f in files)), None):
                 logger.warning("%s; rebuilding it", reason)
             for file in files[:-1]:
                 try:
-                    return self._build(file)
+                    return self._build(file, lock)
                 except DeviceError as error:
                     logger.warning("%s; trying the next graph", error)
-            return self._build(files[-1])
+            return self._build(files[-1], lock)
 
     def rebuild(self, file: EngineFile) -> None:
-        with self._store.lock():
-            self._build(file)
+        with self._store.lock() as lock:
+            self._build(file, lock)
 
     def discard(self, file: EngineFile) -> None:
         self._store.discard(file.key)
 
+    def leave_page_cache(self) -> None:
+        """A Jetson's GPU allocator can fail rather than reclaim the cached copies of files."""
+        if self._target.shares_memory:
+            weights = [
+                self._bundle.folder / m.weights for m in self._bundle.manifest.models.values()
+            ]
+            for path in (*weights, *self._store.folder.glob("*.engine")):
+                drop_cached_pages(path)
+
     def _stored(self, files: Sequence[EngineFile]) -> EngineFile | None:
         return next((file for file in files if self._store.holds(file.key)), None)
 
-    def _build(self, file: EngineFile) -> EngineFile:
+    def _build(self, file: EngineFile, lock: int) -> EngineFile:
         if not self._hashes_verified:  # the key takes the manifest's word for the files
             self._bundle.verify_hashes()
             self._hashes_verified = True
@@ -85,8 +96,10 @@ class Engines:
             *(file.role, file.graph, file.key.target),
         )
         timings = self._store.timings(file.key.target)
-        engine = compile_engine(self._target, self._bundle, file.role, file.graph, timings)
-        self._store.write(file.key, engine)
+        self.leave_page_cache()
+        with self._store.writing(file.key) as output:
+            build = Build(self._target, self._bundle, file.role, file.graph, timings, output)
+            run_in_child(build, lock)
         return file
 
     def _file(self, role: str, graph: str) -> EngineFile:

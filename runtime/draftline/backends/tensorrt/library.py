@@ -14,6 +14,10 @@ INSTALL = (
     "on a Jetson, run 'sudo apt install nvidia-jetpack' and make the virtual environment with "
     "--system-site-packages; elsewhere, run 'pip install tensorrt'"
 )
+_DLA_REMEDY = (
+    "on the Jetson itself, install nvidia-l4t-dla-compiler in the version of nvidia-l4t-core, and "
+    "run 'sudo ldconfig'; a container also needs --runtime nvidia, and the host's JetPack"
+)
 _OLDEST = {MAINLINE: (10, 3), RTX: (1, 7)}
 _FIRST_FUSED = {MAINLINE: (10, 15), RTX: (1, 7)}
 
@@ -34,6 +38,8 @@ class Library:
             )
         self.has_fused_layers = version >= _FIRST_FUSED[name]
         self._errors = errors = deque[str](maxlen=3)
+        self._warnings = warnings = deque[str](maxlen=3)
+        shown: set[str] = set()
 
         class Recorder(trt.ILogger):  # type: ignore[misc]
             def __init__(self) -> None:
@@ -42,15 +48,27 @@ class Library:
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(trt.ILogger.Severity.ERROR):
                     errors.append(message)
+                elif int(severity) == int(trt.ILogger.Severity.WARNING):
+                    warnings.append(message)
+                    if message not in shown:
+                        logger.warning("TensorRT: %s", message)
+                    shown.add(message)
                 logger.debug("TensorRT: %s", message)
 
         self.logger = Recorder()
 
     def failure(self, action: str) -> DeviceError:
         """TensorRT's calls fail by returning False or None, and give the reason to the logger."""
-        reasons = " ".join(" ".join(self._errors).split()) or "it gave no reason"
+        reasons = " ".join(self._errors) or "it gave no reason"
+        if self._warnings:  # such as the memory that a skipped tactic wanted
+            reasons += f" (after these warnings: {' '.join(self._warnings)})"
         self._errors.clear()
-        return DeviceError(f"{self.title} failed to {action}: {reasons}")
+        self._warnings.clear()
+        return DeviceError(f"{self.title} failed to {action}: {' '.join(reasons.split())}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A build's process imports its own."""
+        return _import, (RTX if self.is_rtx else MAINLINE,)
 
     def require(self, result: Any, action: str) -> Any:
         if result is None or result is False:
@@ -79,4 +97,5 @@ def _import(name: str) -> Library | None:
     except (ImportError, OSError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == name:
             return None
-        raise DeviceError(f"{name} is installed but doesn't load ({error}); {INSTALL}") from error
+        remedy = _DLA_REMEDY if "libnvdla_compiler" in str(error) else INSTALL
+        raise DeviceError(f"{name} is installed but doesn't load ({error}); {remedy}") from error

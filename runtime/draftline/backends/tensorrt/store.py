@@ -1,16 +1,15 @@
 """The folder of built engines. Each has a record beside it, written last, with its checksum."""
 
 import fcntl
-import hashlib
 import json
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from draftline.backends.gpu.cache_folder import cache_folder, short_digest
 from draftline.bundle.folder import describe_file
 from draftline.errors import DeviceError
 from draftline.system.whole_files import staged_file
@@ -30,24 +29,22 @@ class EngineKey:
     @property
     def family(self) -> str:
         """Shared by all the engines of one graph over one set of weights."""
-        return _digest(self.graph_sha256, self.weights_sha256)
+        return short_digest(self.graph_sha256, self.weights_sha256)
 
     @property
     def name(self) -> str:
-        return f"{self.family}-{_digest(self.profiles, self.target)}"
+        return f"{self.family}-{short_digest(self.profiles, self.target)}"
 
 
 class EngineStore:
     def __init__(self, folder: Path | None) -> None:
-        """The default is outside the bundle, which may be read-only."""
-        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self.folder = (folder or Path(caches, "draftline", "engines")).expanduser()
+        self.folder = cache_folder(folder)
 
     def path(self, key: EngineKey) -> Path:
         return self.folder / f"{key.name}.engine"
 
     def timings(self, target: str) -> Path:
-        return self.folder / f"{_digest(target)}.timings"
+        return self.folder / f"{short_digest(target)}.timings"
 
     def holds(self, key: EngineKey) -> bool:
         """Whether the engine is there and whole. It writes nothing."""
@@ -65,7 +62,7 @@ class EngineStore:
         return None
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self) -> Iterator[int]:
         """One for the whole folder, since two builds at once could exhaust a Jetson's memory."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -81,12 +78,13 @@ class EngineStore:
             except BlockingIOError:
                 logger.warning("waiting for another build in %s", self.folder)
                 fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+            yield file.fileno()
 
-    def write(self, key: EngineKey, engine: Any) -> None:
-        """Call it under the lock."""
-        path = self.path(key)
-        write_atomically(path, engine)
+    @contextmanager
+    def writing(self, key: EngineKey) -> Iterator[Path]:
+        """Yields the path for a new engine. Call it under the lock."""
+        with staged_file(path := self.path(key)) as partial:
+            yield partial
         write_atomically(_record_path(path), json.dumps(_record(key, path), indent=2).encode())
 
     def discard(self, key: EngineKey) -> None:
@@ -117,7 +115,3 @@ def _read_record(engine: Path) -> dict[str, Any]:
     except (FileNotFoundError, ValueError):
         return {}
     return record if isinstance(record, dict) else {}
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
