@@ -103,8 +103,8 @@ class GpuKernelBackend:
 
     def _pinned_rows(self, rows: int, width: int) -> Floats:
         content = self._stream.allocate_pinned(4 * rows * width) if width else b""
-        values: Floats = np.frombuffer(content, np.float32)
-        return values.reshape(rows, width)
+        values: Floats = np.frombuffer(content, np.float32).reshape(rows, width)
+        return values
 
     def _check(self, segment: Segment) -> None:
         """A kernel that strays ends the process's use of the GPU, so nothing is left to it."""
