@@ -26,6 +26,10 @@ def bundle(tiny_bundle):
     return tiny_bundle()
 
 
+def piped(text):
+    return io.TextIOWrapper(io.BufferedReader(io.BytesIO(text.encode())))
+
+
 def generate(bundle, prompt, **options):
     with draftline.load(bundle) as pipeline:
         return pipeline.generate(prompt, **options)
@@ -63,7 +67,7 @@ def test_json_gives_the_apis_result_for_every_option(cli, bundle, monkeypatch):
         "acceptance": "rejection",
     }
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    monkeypatch.setattr("sys.stdin", io.StringIO(PROMPT))
+    monkeypatch.setattr("sys.stdin", piped(PROMPT))
     printed = json.loads(
         cli("run", bundle, "-", "--raw", "--json", "--logit-bias", "70=6", *flags)[1]
     )
@@ -75,7 +79,7 @@ def test_json_gives_the_apis_result_for_every_option(cli, bundle, monkeypatch):
 
 
 def test_chat_remembers_until_it_is_cleared(cli, bundle, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n/clear\none\n/exit\nthree\n"))
+    monkeypatch.setattr("sys.stdin", piped("one\n\ntwo\n/clear\none\n/exit\nthree\n"))
     status, out, _ = cli("chat", bundle, "--max-tokens", 8, "--system", "Be brief.")
     history = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "one"}]
     first = generate(bundle, history, max_tokens=8).text

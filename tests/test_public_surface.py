@@ -15,9 +15,11 @@ MEMBERS = {
 FIELDS = {
     draftline.Options: """max_tokens temperature top_k top_p min_p repetition_penalty
         presence_penalty frequency_penalty logit_bias seed stop logprobs drafter draft_length
-        acceptance json_schema prediction""",
-    draftline.Result: "text token_ids finish_reason seed logprobs stats",
-    draftline.Chunk: "text token_id source logprob",
+        acceptance json_schema prediction
+        min_tokens ignore_eos tools tool_choice parallel_tool_calls chat_template_kwargs
+        reasoning_format reasoning_effort""",
+    draftline.Result: "text token_ids finish_reason seed logprobs stats reasoning tool_calls",
+    draftline.Chunk: "text token_id source logprob reasoning tool_calls",
     draftline.Logprob: "token_id logprob top",
 }
 
@@ -31,6 +33,7 @@ def test_the_public_names_are_these():
     parameters = inspect.signature(draftline.load).parameters
     assert " ".join(parameters) == (
         "bundle threads max_context cache_slots engine_cache cache_memory device"
+        " chat_template parse_special"
     )
 
 

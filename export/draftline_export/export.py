@@ -6,10 +6,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rich.progress import Progress
+from threadpoolctl import threadpool_limits
 
 from draftline.bundle.folder import describe_file
 from draftline.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest, ModelInfo
 from draftline.errors import ExportError
+from draftline.inputs.validation import check_integer
+from draftline.system.machine import usable_cores
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.shards import list_shards
 from draftline_export.checkpoints.sources import Source
@@ -31,9 +34,24 @@ _SMALL_FILES_BYTES = 50_000_000
 logger = logging.getLogger("draftline")
 
 
-def export_bundle(recipe: Recipe, output: Path, progress: Progress | None = None) -> Manifest:
-    progress = progress or Progress(disable=True)
-    routes = _choose_routes(recipe)
+def export_bundle(
+    recipe: Recipe, output: Path, progress: Progress | None = None, threads: int | None = None
+) -> Manifest:
+    threads = usable_cores() if threads is None else check_integer("--threads", threads, 1, 1024)
+    with threadpool_limits(threads):  # numpy's, and torch's where Optimum has loaded it
+        return _export(recipe, output, progress or Progress(disable=True), threads)
+
+
+def sizes_of(recipe: Recipe) -> tuple[int, int]:
+    """The bytes that an export would download, and those of the weights that it would write."""
+    routes = _choose_routes(recipe, threads=1)
+    sources = [route.job.source for route in routes]
+    downloads = sum(source.download_bytes(list_shards(source)) for source in sources)
+    return downloads, sum(route.weight_bytes for route in routes)
+
+
+def _export(recipe: Recipe, output: Path, progress: Progress, threads: int) -> Manifest:
+    routes = _choose_routes(recipe, threads)
     target = routes[0]
     context = recipe.max_context or min(DEFAULT_CONTEXT, target.usual_positions)
     if context > target.max_positions:
@@ -78,12 +96,12 @@ def export_bundle(recipe: Recipe, output: Path, progress: Progress | None = None
     return manifest
 
 
-def _choose_routes(recipe: Recipe) -> list[Route]:
+def _choose_routes(recipe: Recipe, threads: int) -> list[Route]:
     def job(role: str, name: str, revision: str | None, precision: str) -> ModelJob:
         source = Source(name, revision)
         read_config(source)  # its faults explain more than the tokenizer's
         return ModelJob(
-            role, source, TextFiles(source), recipe.device, precision, recipe.max_context
+            role, source, TextFiles(source), recipe.device, precision, recipe.max_context, threads
         )
 
     target = job("target", recipe.target, recipe.target_revision, recipe.precision)

@@ -6,9 +6,10 @@ import numpy as np
 from safetensors.torch import load_file, save_file
 
 from draftline.backends.reference_run import sequence_logits
+from draftline.bundle.reference import log_softmax, mean_kl
 from heads.published import mimo_module
 from support.bundles import open_parts
-from support.tiny import LLAMA, edit_json, write_checkpoint
+from support.tiny import LLAMA, edit_json, plain_int4_logits, write_checkpoint
 
 WINDOW = 8
 TOKENS = np.random.default_rng(0).integers(3, 320, 500).tolist()
@@ -66,8 +67,7 @@ FAMILIES = {
         "num_key_value_heads": 1,
         "pad_token_id": 0,
         "tie_word_embeddings": True,
-        # A longer reach sharpens attention, until int4 ruins a model this small.
-        "max_position_embeddings": 1024,
+        "max_position_embeddings": 4096,
         "original_max_position_embeddings": 512,
         "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75, **LONG_ROPE},
     },
@@ -131,3 +131,9 @@ def bundle_logits(bundle, tokens=TOKENS, first=0):
 def assert_close(actual, expected, share=1e-3):
     """No logit is further off than this share of the logits' spread."""
     assert np.abs(actual - expected).max() <= share * expected.std()
+
+
+def int4_limit(source, expected, first=0):
+    """Rounding hurts some random models far more than others, so each has its own limit."""
+    rounded = plain_int4_logits(source, TOKENS)
+    return 1.3 * mean_kl(log_softmax(expected[first:]), log_softmax(rounded[first:]))

@@ -201,7 +201,9 @@ def test_the_size_is_estimated_closely(precision, tmp_path):
     source = write_checkpoint(tmp_path / "wide", hidden_size=512, intermediate_size=1024)
     recipe = Recipe(target=str(source), precision=precision, max_context=16)
     written = exporting.export_bundle(recipe, tmp_path / "bundle").files["target.weights"].bytes
-    assert exporting._choose_routes(recipe)[0].weight_bytes == pytest.approx(written, rel=0.03)
+    assert exporting._choose_routes(recipe, None)[0].weight_bytes == pytest.approx(
+        written, rel=0.03
+    )
 
 
 @pytest.fixture
@@ -218,6 +220,8 @@ def container(tmp_path, monkeypatch):
             (tmp_path / path).write_text(text)
         monkeypatch.setattr(machine, "PROC", tmp_path / "proc")
         monkeypatch.setattr(machine, "CGROUP", tmp_path / "cgroup")
+        monkeypatch.setattr(machine, "CONTAINER_MARKS", ())
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
 
     return enter
@@ -235,6 +239,23 @@ def container(tmp_path, monkeypatch):
 def test_threads_follow_a_containers_limit(membership, folder, files, threads, container, bundle):
     container(membership, folder, files)
     assert choose_settings(open_bundle(bundle)).threads == threads
+
+
+def test_a_container_with_no_cpu_limit_does_not_take_a_whole_host(container, monkeypatch):
+    container("0::/", "", {"cpu.max": "max 100000"})
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "any")
+    assert machine.usable_cores() == 8
+
+
+def test_what_a_container_holds_is_not_free_but_its_cached_files_are(container):
+    files = {
+        "memory.max": "1000",
+        "memory.current": "700",
+        "memory.stat": "anon 400\ninactive_file 300",
+    }
+    container("0::/", "", files)
+    assert machine.usable_memory() == 600
 
 
 @pytest.mark.parametrize(("limit", "contexts"), [(10**9, 16), (10_000_000, None), (1_200_000, 1)])

@@ -45,10 +45,15 @@ def test_a_tied_head_under_either_name(names, tmp_path):
 def test_the_index_decides_among_bf16_shards_and_stray_files(sharded, tiny_draft, tmp_path):
     expected = transformers_logits(sharded, SHORT)
     assert len(list(sharded.glob("model-*.safetensors"))) > 2
-    for stray in ("model.safetensors", "consolidated.safetensors"):
-        shutil.copy(tiny_draft / "model.safetensors", sharded / stray)
+    shutil.copy(tiny_draft / "model.safetensors", sharded / "consolidated.safetensors")
     assert_close(fp32_logits(sharded, tmp_path), expected)
     assert_close(load_source_model(str(sharded), None)(SHORT), expected)
+
+
+def test_one_file_beats_leftover_shards_as_in_transformers(sharded, tiny_draft, tmp_path, caplog):
+    shutil.copy(tiny_draft / "model.safetensors", sharded)
+    assert_close(fp32_logits(sharded, tmp_path), transformers_logits(sharded, SHORT))
+    assert "shards from another save" in caplog.text
 
 
 def test_fp16_weights(tmp_path):

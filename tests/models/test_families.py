@@ -16,6 +16,7 @@ from models.families import (
     assert_close,
     bundle_logits,
     gemma_with_vision,
+    int4_limit,
     turn_into_mimo,
     write_family,
 )
@@ -55,14 +56,14 @@ def test_fp32_gives_transformers_logits_and_greedy_ids(name, family_pair, tmp_pa
     assert 0 < counts[0] < counts[1]
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("int8", 0.02), ("int4", 0.6)])
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 0.02), ("int4", None)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_quantized_paths_stay_close_and_exact(
     name, precision, limit, family_pair, tmp_path, monkeypatch
 ):
     target, draft, expected = family_pair(name)
     bundle = export(tmp_path / "bundle", target, draft, precision=precision)
-    logprobs = {}
+    logprobs, limit = {}, limit or int4_limit(target, expected)
     for kernels in ("", "stock"):
         monkeypatch.setenv("DRAFTLINE_KERNELS", kernels)
         logprobs[kernels] = log_softmax(bundle_logits(bundle))

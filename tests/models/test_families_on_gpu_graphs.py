@@ -10,11 +10,11 @@ import pytest
 from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.reference import log_softmax, mean_kl
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
-from models.families import FAMILIES, TOKENS, WINDOW
+from models.families import FAMILIES, TOKENS, WINDOW, int4_limit
 from support.bundles import export
 from support.tiny import transformers_logits
 
-KL_LIMITS = {"fp16": 1e-3, "int8": 0.02, "int4": 0.6}
+KL_LIMITS = {"fp16": 1e-3, "int8": 0.02, "int4": None}
 EVERY_GRAPH = bool(os.environ.get("DRAFTLINE_TEST_EVERY_GRAPH"))
 # float16 may swap two tokens whose logits are this close.
 NEAR_TIE = 0.03
@@ -41,7 +41,7 @@ def test_fp16_gives_transformers_logits_and_greedy_ids(name, graph, family_pair,
             logits = transformers_logits(target, prompt + ids[:-1])[len(prompt) - 1 :]
             assert (logits.max(axis=1) - logits[range(len(ids)), ids]).max() < NEAR_TIE
             accepted, drafted = accepted + result.stats.accepted, drafted + result.stats.drafted
-        assert 0 < accepted <= drafted
+        assert 0.1 * drafted < accepted < drafted
         assert distance(loaded, expected) < KL_LIMITS["fp16"]
 
 
@@ -58,6 +58,8 @@ def test_tensorrt_graphs_stay_close_and_compile(name, precision, graph, family_p
     target, _, expected = family_pair(name)
     bundle = export(tmp_path / "bundle", target, device="tensorrt", precision=precision)
     with loaded_on_cpu(bundle, graph, threads=1) as loaded:
-        assert distance(loaded, expected) < KL_LIMITS[precision]
+        assert distance(loaded, expected) < (
+            KL_LIMITS[precision] or int4_limit(target, expected, 430)
+        )
     compile_with_rtx(bundle, graph, tmp_path / "engines")
     assert any(path.stat().st_size > 10_000 for path in (tmp_path / "engines").rglob("*.*"))

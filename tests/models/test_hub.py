@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from draftline.bundle.folder import open_bundle
 from draftline_export.checkpoints.sources import Source
+from draftline_export.defaults import choose_recipe, known_draft
 from support.bundles import export
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -135,3 +136,27 @@ def test_no_room_for_the_download_is_found_before_it_starts(hub, refusal, monkey
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     assert "point HF_HOME elsewhere" in refusal("--target", "org/model")
     assert "model.safetensors" not in hub.downloaded
+
+
+def test_a_hub_id_is_exported_once_and_a_mistyped_folder_is_not_looked_up(
+    hub, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
+    monkeypatch.chdir(tmp_path)
+    first, again = (cli("run", "org/model", "Hi", "--max-tokens", 8) for _ in range(2))
+    assert first[:2] == again[:2] and first[0] == 0
+    assert "This downloads" in first[2] and "This downloads" not in again[2]
+    assert "org/model" in cli("info", "org/model")[1]
+    (tmp_path / "engines").mkdir()
+    assert "engines/typo is not a bundle" in cli("run", "engines/typo", "Hi")[2]
+
+
+def test_a_hub_id_gets_a_known_draft_and_a_precision_that_fits(hub):
+    assert (
+        known_draft("HuggingFaceTB/SmolLM2-1.7B-Instruct") == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    assert known_draft("HuggingFaceTB/SmolLM2-135M-Instruct") is None
+    assert [choose_recipe("org/model", memory).precision for memory in (10**9, 10**5)] == [
+        "int8",
+        "int4",
+    ]

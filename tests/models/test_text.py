@@ -16,7 +16,7 @@ from draftline.text.detokenizer import Detokenizer
 from draftline.text.tokenizer import Tokenizer
 from models.families import write_family
 from support.bundles import STORY, export
-from support.tiny import END, TEMPLATE, VOCAB_SIZE, edit_json, make_tokenizer
+from support.tiny import END, TEMPLATE, VOCAB_SIZE, edit_json, make_tokenizer, write_checkpoint
 
 SPACE = "▁"
 MERGES = [(SPACE, "t"), ("h", "e"), (SPACE + "t", "he"), (SPACE, SPACE), (SPACE, "a"), ("s", "e")]
@@ -68,18 +68,18 @@ KINDS = {
 @pytest.fixture(scope="module")
 def tokenizer_pair(tmp_path_factory):
     @cache
-    def pair(kind):
+    def pair(kind, parse_special=False):
         family, style, stated = KINDS[kind]
         folder = write_family(tmp_path_factory.mktemp(kind), family)
         (sentencepiece(style) if style else make_tokenizer()).save(str(folder / "tokenizer.json"))
         edit_json(folder / "tokenizer_config.json", **stated)
-        return both_tokenizers(folder, tmp_path_factory.mktemp("bundle"))
+        return both_tokenizers(folder, tmp_path_factory.mktemp("bundle"), parse_special)
 
     return pair
 
 
-def both_tokenizers(source, output):
-    ours = Tokenizer(open_bundle(export(output, source)))
+def both_tokenizers(source, output, parse_special=False):
+    ours = Tokenizer(open_bundle(export(output, source)), parse_special=parse_special)
     return ours, transformers.AutoTokenizer.from_pretrained(source)
 
 
@@ -104,7 +104,17 @@ def test_prompt_ids_and_streamed_text_equal_transformers(kind, text, tokenizer_p
     ids = ours.encode(text, add_special_tokens=True)
     assert ids == theirs(text).input_ids
     messages = [{"role": "user", "content": text}]
-    assert ours.encode_chat(messages) == chat_ids(theirs, messages)
+    expected = chat_ids(theirs, messages)
+    assert tokenizer_pair(kind, True)[0].encode_chat(messages) == expected
+    if ours.special_ids.isdisjoint(ours.encode(text, add_special_tokens=False)):
+        assert ours.encode_chat(messages) == expected
+    else:
+        plain = chat_ids(theirs, [{"role": "user", "content": "a"}])
+        marks = [
+            [t for t in chat if t in ours.special_ids]
+            for chat in (ours.encode_chat(messages), plain)
+        ]
+        assert marks[0] == marks[1]
 
     def decode(tokens):
         return theirs.decode(tokens, skip_special_tokens=True)
@@ -206,3 +216,29 @@ def test_a_tokenizers_own_truncation_and_padding_are_off(checkpoint, tmp_path):
     tokenizer.save(str(checkpoint / "tokenizer.json"))
     ours = Tokenizer(open_bundle(export(tmp_path / "bundle", checkpoint)))
     assert ours.encode_prompt("🙂" * 5) == expected
+
+
+def test_a_token_that_is_only_in_added_tokens_json(tmp_path):
+    source = write_checkpoint(tmp_path / "source", vocab_size=VOCAB_SIZE + 1)
+    (source / "added_tokens.json").write_text(f'{{"<sku>": {VOCAB_SIZE}}}')
+    ours, theirs = both_tokenizers(source, tmp_path / "bundle")
+    ids = ours.encode_prompt("a <sku>7")
+    assert ids == theirs("a <sku>7").input_ids and VOCAB_SIZE in ids
+
+
+def test_generation_settings_that_are_not_applied_are_named(checkpoint, tmp_path, caplog):
+    edit_json(
+        checkpoint / "generation_config.json", suppress_tokens=[5], stop_strings=["a"], num_beams=1
+    )
+    export(tmp_path / "bundle", checkpoint)
+    assert "stop_strings, suppress_tokens," in caplog.text and "num_beams" not in caplog.text
+
+
+def test_a_tool_use_template_is_kept_for_tools(checkpoint, tmp_path):
+    for_tools = "{{ tools[0].function.name }}<tool_call>{{ messages[0].content }}\n"
+    named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": for_tools}]
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=named)
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    with draftline.load(export(tmp_path / "bundle", checkpoint), threads=1) as pipeline:
+        for tools in (None, [{"type": "function", "function": {"name": "clock"}}]):
+            assert pipeline.tokenize(STORY, tools=tools) == chat_ids(theirs, STORY, tools=tools)

@@ -133,9 +133,9 @@ def test_prompts_in_each_json_shape(name, text, write):
         ('{"question": "x"}', "line 3 has no 'prompt'"),
         ('{"prompt": "x", "Prompt": "y"}', "line 3: a key appears twice"),
         ('{"prompt": null}', "line 3: 'prompt' must be a non-empty string"),
-        ('{"prompt": "x",}', "line 3: .*each entry must be an object"),
+        ('{"prompt": "x",}', "line 3: .*each entry must be a string, or an object"),
         ('{"prompt": "x"\n{"prompt": "y"}', "line 4: .*the entry from line 3"),
-        ('["x"]', "line 3: each entry must be an object"),
+        ('["x"]', "line 3: each entry must be a string, or an object"),
     ],
 )
 def test_a_faulty_prompt_names_its_line(line, message, write):
@@ -156,3 +156,9 @@ def test_a_faulty_prompt_names_its_line(line, message, write):
 def test_a_file_that_is_not_prompts_is_refused(name, content, message, write):
     with pytest.raises(PromptError, match=message):
         read_prompts(write(name, content))
+
+
+@pytest.mark.parametrize("name", ["prompts.json", "prompts.txt"])
+def test_a_json_list_of_strings_is_read(name, tmp_path):
+    (tmp_path / name).write_text('[\n  "One?",\n  "Two?"\n]\n')
+    assert [entry.text for entry in read_prompts(tmp_path / name)] == ["One?", "Two?"]

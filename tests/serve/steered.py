@@ -76,5 +76,6 @@ def open_steered(*arguments):
 
 if os.environ.get("IMPATIENT"):
     limits.BODY_SECONDS, delivery._KEEP_ALIVE_SECONDS = 1, 0.05
+    limits.HEADER_SECONDS = limits.STEP_SECONDS = 1
 draftline.api.loading.open_backends = open_steered
 sys.exit(main(sys.argv[2:]))

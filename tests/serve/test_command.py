@@ -29,9 +29,9 @@ def test_a_key_guards_the_api_and_stays_out_of_the_log(tmp_path, tiny_bundle, so
         assert server.get("/v1/models/org/name", **right).status == 200
         assert {server.get(path).status for path in ("/", "/health", "/ready", "/metrics")} == {200}
         assert KEY not in server.log
-
-        tools = [{"type": "function", "function": {"name": "f"}}]
-        assert server.send(ask(tools=tools), **right).json()["error"]["param"] == "tools"
+        for path in ("/v1/messages", "/v1/responses", "/tokenize", "/detokenize"):
+            assert server.send(ask(), path).status == 401
+        assert server.send(ask(), "/v1/messages", **{"x-api-key": KEY}).status == 200
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+from contextlib import closing
 
 import pytest
 
@@ -144,6 +145,30 @@ def test_a_waiting_stream_gets_comments_and_a_stalled_body_gets_408(tmp_path, bu
         body = finish(waiting).body
         assert body.startswith(b": waiting\n\n")
         assert streamed_content(parse_events(body)) == content(server.answer(ask()))
+
+
+def test_silent_connections_are_closed_and_an_idle_one_is_kept(tmp_path, bundle):
+    with Server(tmp_path, bundle, IMPATIENT="1") as server:
+        idle = server.begin(None, "/health")
+        idle.getresponse().read()
+        for opening in (b"", b"GET /health HT"):
+            with socket.create_connection(("127.0.0.1", server.port), 60) as silent:
+                silent.sendall(opening)
+                assert silent.recv(1) == b""
+        idle.request("GET", "/health")
+        assert finish(idle).status == 200
+
+
+def test_a_stuck_pass_turns_health_red_and_a_second_signal_still_exits(tmp_path, bundle):
+    with Server(tmp_path, bundle, IMPATIENT="1") as server, closing(server.hold(ask())):
+        wait_for(lambda: server.get("/health").status == 503)
+        assert b"stuck" in server.get("/health").body
+        server.process.terminate()
+        wait_for(
+            lambda: server.send(b"{}", "/v1/completions").status == 503 or "drain" in server.log
+        )
+        server.process.terminate()
+        assert server.process.wait(60) == 1
 
 
 def test_the_log_holds_no_prompt_or_answer(server, script):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from draftline.sampling import schemas
 from draftline.serve import limits
 from serve.harness import COMPLETIONS, ask, content, finish
 
@@ -34,7 +35,8 @@ BAD_REQUESTS = [
     (ask(messages=[{"role": "robot", "content": "a"}]), "messages[0].role", "'assistant'"),
     (ask(messages=[]), "messages", "at least 1"),
     (ask(messages=None), "messages", "required"),
-    (ask(n=2), "n", "can't be 2"),
+    (ask(n=limits.ANSWERS + 1), "n", str(limits.ANSWERS)),
+    (ask(best_of=2), "best_of", "can't be 2"),
     (ask(guided_regex="a+"), "guided_regex", "leave it out"),
     (ask(temperature="hot"), "temperature", "number"),
     (ask(temperature=-1), "temperature", "from 0"),
@@ -52,7 +54,7 @@ BAD_REQUESTS = [
     (ask("1" * 4_000_000), "messages", "2048 tokens"),
     (ask(response_format={"type": "json_schema"}), "response_format.json_schema", "missing"),
     (with_schema({"uniqueItems": True}), None, "uniqueItems"),
-    (with_schema({"title": "x" * limits.SCHEMA_BYTES}), "response_format", "limit"),
+    (with_schema({"title": "x" * schemas.MOST_BYTES}), "response_format", "limit"),
 ]
 
 
@@ -75,7 +77,7 @@ BAD_BODIES = [
     (b"[]", "must be a JSON object"),
     (b'{"prompt": ""}', "empty"),
     (b'{"prompt": [-1]}', "not a token id"),
-    (b'{"prompt": ["a", "b"]}', "several prompts"),
+    (json.dumps({"prompt": ["a"] * (limits.ANSWERS + 1)}).encode(), str(limits.ANSWERS)),
     (nested(limits.NESTING), "nested"),
     (nested(500_000), "nested"),
 ]
@@ -119,7 +121,7 @@ def chain_of_references(link):
     ],
 )
 def test_a_schema_too_large_to_enforce_is_refused_and_the_service_lives(server, schema):
-    assert len(json.dumps(schema)) < limits.SCHEMA_BYTES
+    assert len(json.dumps(schema)) < schemas.MOST_BYTES
     response = server.send(with_schema(schema, max_tokens=4))
     assert response.status == 200 or "schema" in refusal(response)["message"]
     assert server.get("/health").status == 200

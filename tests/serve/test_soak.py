@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import draftline
 from serve.harness import Server, ask, content, streamed_content, wait_for
 
-BAD_BODIES = [b"{", b"[" * 100_000, ask(n=3), ask("1" * 5000), ask(temperature="hot")]
+BAD_BODIES = [b"{", b"[" * 100_000, ask(n=0), ask("1" * 5000), ask(temperature="hot")]
 KINDS = ["whole", "whole", "stream", "stream", "leave", "leave midway", "half a body", "bad"]
 
 

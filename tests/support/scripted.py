@@ -178,9 +178,12 @@ def blend(first, second, share):
 def byte_pipeline(target, drafters=()):
     """Each token below 256 is a byte of UTF-8, and prompts are token ids."""
     tokenizer = SimpleNamespace(
-        encode_prompt=list,
+        encode_prompt=lambda ids, **_: list(ids),
+        special_ids_in=lambda texts: frozenset(),
         encode=lambda text, **_: list(text.encode()),
-        decode=lambda ids: bytes(token for token in ids if token < END).decode(errors="replace"),
+        decode=lambda ids, **_: bytes(token for token in ids if token < END).decode(
+            errors="replace"
+        ),
         end_tokens={END},
     )
     return Pipeline(tokenizer, Engine(target, drafters, target.clock), {"target": target})

@@ -83,3 +83,15 @@ def transformers_logits(folder, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.inference_mode():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def plain_int4_logits(folder, tokens):
+    """With every matrix simply rounded to 4 bits in blocks of 32, as a yardstick."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear) and name != "lm_head":
+                blocks = module.weight.view(-1, 32)
+                scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+                blocks.copy_((blocks / scales).round().clamp(-8, 7) * scales)
+        return model(torch.tensor([tokens])).logits[0].numpy()

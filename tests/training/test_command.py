@@ -38,6 +38,13 @@ def assert_decodes(pipeline, drafter):
         assert result.stats.drafted_by_drafter[drafter] > 0
 
 
+def first_acceptance(pipeline, drafter):
+    """On prompts like those that it was trained on. Chance is 1 in 320."""
+    prompts = [[{"role": "user", "content": f"story {n} about the sea"}] for n in range(300, 316)]
+    results = pipeline.generate_many(prompts, drafter=drafter, draft_length=1, max_tokens=24)
+    return sum(r.stats.accepted for r in results) / sum(r.stats.drafted for r in results)
+
+
 def test_the_command_offers_every_method():
     assert set(METHODS) == set(IMPLEMENTED)
 
@@ -56,6 +63,7 @@ def test_the_loss_falls_and_the_result_decodes(train, bundle, tiny_target, tmp_p
     assert cli("check", bundle)[0] == 0
     with draftline.load(bundle) as pipeline:
         assert_decodes(pipeline, drafter)
+        assert first_acceptance(pipeline, drafter) > 0.05
 
     again = export(tmp_path / "gpu", tiny_target, device="tensorrt", **{role: checkpoint_of(out)})
     with loaded_on_cpu(again, "fused") as loaded:
@@ -119,6 +127,17 @@ def test_a_failure_at_the_end_loses_neither_the_bundle_nor_the_training(train, b
         status, _, err = train("medusa")
     assert status == 1 and "No space left" in err and contents(bundle) == before
     monkeypatch.setattr(Trainer, "step", None)
+    assert "added the drafter" in train("medusa")[1]
+
+
+def test_a_full_disk_in_mid_training_is_one_line_and_can_be_resumed(train, bundle, monkeypatch):
+    def fill_the_disk(*_):
+        raise RuntimeError("unexpected pos 64 vs 0")  # all that torch says of it
+
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.save", fill_the_disk)
+        status, _, err = train("medusa")
+    assert status == 1 and "disk is full" in err.splitlines()[-1] and "Traceback" not in err
     assert "added the drafter" in train("medusa")[1]
 
 

@@ -1,5 +1,6 @@
 """Which of a checkpoint's files hold its weights."""
 
+import logging
 from pathlib import Path
 
 from draftline.errors import ExportError
@@ -8,9 +9,11 @@ from draftline_export.checkpoints.sources import Source
 SINGLE_FILE = "model.safetensors"
 INDEX = f"{SINGLE_FILE}.index.json"
 
+logger = logging.getLogger("draftline")
+
 
 def list_shards(source: Source) -> list[str]:
-    """The files that hold the weights. Where there is an index, it alone decides."""
+    """The files that hold the weights. Where an index counts, it alone decides."""
     shards = sorted(set(read_index(source).values())) or [SINGLE_FILE]
     for shard in shards:
         if Path(shard).name != shard or shard in ("", ".."):
@@ -22,12 +25,18 @@ def list_shards(source: Source) -> list[str]:
 
 def fetch_shards(source: Source) -> list[Path]:
     shards = list_shards(source)
+    if shards == [SINGLE_FILE] and (source.folder / INDEX).is_file() and not read_index(source):
+        logger.warning(
+            "%s has both %s and shards from another save; like transformers, this takes the first",
+            *(source.name, SINGLE_FILE),
+        )
     source.fetch(shards)
     return [source.require(shard) for shard in shards]
 
 
 def read_index(source: Source) -> dict[str, str]:
-    if not (source.folder / INDEX).is_file():
+    """Empty where there is one file of all the weights, which transformers would prefer."""
+    if not (source.folder / INDEX).is_file() or (source.folder / SINGLE_FILE).is_file():
         return {}
     index = source.read_json(INDEX).get("weight_map")
     if not (index and isinstance(index, dict) and all(type(v) is str for v in index.values())):

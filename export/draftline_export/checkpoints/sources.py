@@ -21,6 +21,8 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "added_tokens.json",
     "model.safetensors.index.json",
 ]
 _REMEDIES = {

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, chat template and end tokens."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,18 @@ from draftline_export.checkpoints.tokenizer_settings import read_tokenizer
 
 _TOKENIZER = "tokenizer.json"
 _TEMPLATE = "chat_template.jinja"
+_TEMPLATE_FILES = {"default": _TEMPLATE, "tool_use": "additional_chat_templates/tool_use.jinja"}
+_OFF_WHEN_EMPTY = """bad_words_ids begin_suppress_tokens do_sample exponential_decay_length_penalty
+    forced_bos_token_id forced_eos_token_id min_length min_new_tokens no_repeat_ngram_size
+    sequence_bias stop_strings suppress_tokens token_healing watermarking_config"""
+# Settings that change transformers' ids. Each is harmless when empty, or at the value given.
+_UNAPPLIED: dict[str, dict[str, object]] = {
+    "generation_config.json": dict.fromkeys(_OFF_WHEN_EMPTY.split())
+    | dict.fromkeys(("guidance_scale", "num_beams", "repetition_penalty"), 1),
+    "tokenizer_config.json": {"split_special_tokens": None},
+}
+
+logger = logging.getLogger("draftline")
 
 
 class TextFiles:
@@ -40,6 +53,7 @@ class TextFiles:
                 )
 
     def write(self, folder: Path) -> TextInfo:
+        self._name_unapplied_settings()
         (folder / _TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
         if self._template:
             (folder / _TEMPLATE).write_bytes(self._template.encode())
@@ -47,16 +61,33 @@ class TextFiles:
         return TextInfo(_TOKENIZER, template, self._special, self.end_tokens)
 
     def _find_template(self, settings: dict[str, Any]) -> str | None:
-        if (path := self._source.folder / _TEMPLATE).is_file():
-            return read_text(path, ExportError)
         processor = self._source.read_json("chat_template.json", required=False)
-        template = settings.get("chat_template") or processor.get("chat_template")
-        if isinstance(template, list):
-            entries = (entry for entry in template if isinstance(entry, dict))
-            template = {entry.get("name"): entry.get("template") for entry in entries}
-        if isinstance(template, dict):
-            template = template.get("default")
-        return template if isinstance(template, str) else None
+        named = settings.get("chat_template") or processor.get("chat_template")
+        if isinstance(named, list):
+            named = {e.get("name"): e.get("template") for e in named if isinstance(e, dict)}
+        if not isinstance(named, dict):
+            named = {"default": named}
+        files = {name: self._source.folder / file for name, file in _TEMPLATE_FILES.items()}
+        if files["default"].is_file():
+            named = {n: read_text(path, ExportError) for n, path in files.items() if path.is_file()}
+        default, for_tools = named.get("default"), named.get("tool_use")
+        if not isinstance(default, str):
+            return None
+        if not isinstance(for_tools, str):
+            return default
+        # Jinja drops a template's last newline, and the plus signs keep all other white space.
+        first, second = (text.removesuffix("\n") for text in (for_tools, default))
+        return "{% if tools +%}" + first + "{%+ else +%}" + second + "{%+ endif %}"
+
+    def _name_unapplied_settings(self) -> None:
+        for file, harmless in _UNAPPLIED.items():
+            stated = self._source.read_json(file, required=False)
+            if names := [n for n in harmless if stated.get(n) and stated[n] != harmless[n]]:
+                logger.warning(
+                    "%s, %s: the bundle doesn't apply %s, so transformers' default text can "
+                    "differ; a request sets its own sampling, penalties, stops and biases",
+                    *(self._source.name, file, ", ".join(names)),
+                )
 
     def _find_end_tokens(self) -> list[int]:
         """Checkpoints disagree on where these belong, so every one that is named counts."""

@@ -29,10 +29,15 @@ def read_tokenizer(source: Source, settings: dict[str, Any], named: list[str]) -
     if source.read_json("config.json").get("model_type") not in _TAKEN_AS_SAVED:
         _apply_class(tokenizer, settings)
     try:
+        if "added_tokens_decoder" not in settings:
+            _add_older_tokens(
+                tokenizer, source.read_json("added_tokens.json", required=False), named
+            )
         _add_tokens(tokenizer, settings, named)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ExportError(
-            f"{source.name}, tokenizer_config.json: an added token is malformed ({error!r})"
+            f"{source.name}, tokenizer_config.json or added_tokens.json: "
+            f"an added token is malformed ({error!r})"
         ) from error
     return tokenizer
 
@@ -50,6 +55,13 @@ def _apply_class(tokenizer: Any, settings: dict[str, Any]) -> None:
         tokenizer.decoder = decoders.Sequence(steps + strip)
     elif kind in _BYTE_LEVEL and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
         tokenizer.pre_tokenizer.add_prefix_space = bool(prefix)
+
+
+def _add_older_tokens(tokenizer: Any, ids: dict[str, int], named: list[str]) -> None:
+    for content in sorted(ids, key=ids.__getitem__):
+        if tokenizer.token_to_id(content) is None:
+            special = content in named
+            tokenizer.add_tokens([AddedToken(content, special=special, normalized=not special)])
 
 
 def _add_tokens(tokenizer: Any, settings: dict[str, Any], named: list[str]) -> None:

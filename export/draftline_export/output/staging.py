@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,7 +50,7 @@ def staged_folder(output: Path) -> Iterator[Path]:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swaps two folders in one step, so that a reader never finds none. Only Linux can."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     names = (_HERE, os.fsencode(first), _HERE, os.fsencode(second))
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
 

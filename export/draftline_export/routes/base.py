@@ -30,6 +30,7 @@ class ModelJob:
     precision: str
     max_context: int | None
     """As the recipe asks."""
+    threads: int = 1
 
     def reference_tokens(self, context: int, vocab_size: int) -> list[int]:
         ids = self.text.tokenizer.encode(_REFERENCE_TEXT).ids

@@ -30,7 +30,9 @@ def write_network(
     values = sum(matrix.outputs * matrix.inputs for matrix in network.matrices)
     task = progress.add_task(f"{job.role}: weights in {job.precision}", total=values)
     advance = partial(progress.advance, task)
-    weights = Weights(folder / f"{job.role}.weights", tensors, job.precision, advance, importance)
+    weights = Weights(
+        folder / f"{job.role}.weights", tensors, job.precision, advance, importance, job.threads
+    )
     attention = network.blocks[0].attention if network.blocks else None
     graphs = {}
     for name, graph in DEVICES[job.device].build_graphs(network, weights, context).items():

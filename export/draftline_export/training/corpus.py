@@ -15,6 +15,7 @@ from draftline.errors import TrainingError
 from draftline.system.whole_files import staged_file
 from draftline_export.models.layers import Architecture
 from draftline_export.training.compute import Array
+from draftline_export.training.saving import saving
 
 LABELS = 32
 """How many of the target's likeliest tokens are recorded."""
@@ -79,7 +80,7 @@ class Corpus:
         tensors = {name: torch.cat([getattr(a, name) for a in answers]) for name in _RECORDS}
         tensors["lengths"] = torch.tensor([(a.prompt_length, len(a.tokens)) for a in answers])
         tensors["seconds"] = torch.tensor([seconds])
-        with staged_file(self._next_file) as path:
+        with saving(self._next_file), staged_file(self._next_file) as path:
             save_file(tensors, path)
         self._read_next()
 

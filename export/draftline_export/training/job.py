@@ -32,6 +32,7 @@ from draftline_export.training.request import (
     find_target,
     split_prompts,
 )
+from draftline_export.training.saving import saving
 from draftline_export.training.teacher import Teacher
 from draftline_export.training.trainer import Trainer
 from draftline_export.training.writing import write_answers
@@ -239,7 +240,7 @@ class TrainingJob:
         """An earlier one stays, since a bundle may name it as its source."""
         names = (self._work / f"{self._request.method}-{number}" for number in count(1))
         folder = next(name for name in names if not name.exists())
-        with staged_folder(folder) as staging:
+        with saving(folder), staged_folder(folder) as staging:
             method.save(staging)
         return folder
 

@@ -10,6 +10,7 @@ from draftline.errors import TrainingError
 from draftline.planning.drafting import Clock
 from draftline.system.whole_files import staged_file
 from draftline_export.training.evaluation import Evaluation
+from draftline_export.training.saving import saving
 
 _SAVE_EVERY_SECONDS = 60
 _MOST_SAVING_SHARE = 0.02
@@ -44,7 +45,7 @@ class Journal:
         began = self.spent
         fields = {name: getattr(self, name) for name in ("reserve", "answers", "training_began")}
         before = self.before and asdict(self.before)
-        with staged_file(self.path) as path:
+        with saving(self.path), staged_file(self.path) as path:
             torch.save({**fields, "spent": began, "before": before, "trainer": self.trainer}, path)
         ended = self.spent
         self._next_save = ended + max(_SAVE_EVERY_SECONDS, (ended - began) / _MOST_SAVING_SHARE)

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from draftline.api.prompts import PromptEncoder
 from draftline.bundle.folder import Bundle
 from draftline.bundle.manifest import ModelInfo
 from draftline.errors import ExportError, PromptError, TrainingError
+from draftline.inputs.options import Options
 from draftline.inputs.prompt_files import PromptEntry, read_prompts
 from draftline.inputs.validation import check_integer, check_number
 from draftline.text.tokenizer import Tokenizer
@@ -66,12 +68,15 @@ class Prompts:
 
 def split_prompts(request: Request, bundle: Bundle) -> Prompts:
     """In the order of their hashes, which mixes a sorted file and is the same in every job."""
-    tokenizer, context = Tokenizer(bundle), bundle.manifest.models["target"].max_context
+    encoder, context = (
+        PromptEncoder(Tokenizer(bundle)),
+        bundle.manifest.models["target"].max_context,
+    )
     distinct: dict[str, tuple[list[int], PromptEntry]] = {}
     for entry in read_prompts(request.prompts):
         chat = [{"role": "user", "content": entry.text}]
         try:
-            tokens = tokenizer.encode_prompt(entry.text if request.raw else chat)
+            tokens = encoder.encode(entry.text if request.raw else chat, Options()).tokens
             if len(tokens) + _LEAST_ANSWER > context:
                 raise PromptError(
                     f"its {len(tokens)} tokens leave no room for an answer in a context of "

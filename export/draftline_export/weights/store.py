@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from draftline.arrays import Floats
 from draftline.errors import ExportError
-from draftline.system.machine import usable_cores
 from draftline_export.checkpoints.checkpoint import TensorReader
 from draftline_export.checkpoints.tensors import Matrix, Tensor
 from draftline_export.models.layers import Norm
@@ -38,6 +37,7 @@ class Weights:
         precision: str,
         advance: Callable[[int], None],
         importance: Callable[[Matrix], Floats] | None = None,
+        threads: int = 1,
     ) -> None:
         """`advance` hears how many more of the matrices' values are written. `importance` weighs
         a matrix's inputs, and is asked only for int4."""
@@ -46,6 +46,7 @@ class Weights:
         self.is_quantized = precision in ("int8", "int4")
         self._checkpoint = checkpoint
         self._advance = advance
+        self._threads = threads
         self._importance = importance
         self._written: dict[str, ir.ExternalTensor] = {}
         self._ropes: list[Rope] = []
@@ -77,7 +78,7 @@ class Weights:
         def level_pieces() -> Iterable[NDArray[Any]]:
             importance = self._importance(matrix) if self._importance and scheme.bits == 4 else None
             convert = partial(quantize, scheme=scheme, importance=importance)
-            with ThreadPoolExecutor(threads := usable_cores()) as pool:
+            with ThreadPoolExecutor(threads := self._threads) as pool:
                 for piece in self.pieces(matrix):
                     if for_tensorrt:  # it dequantizes to float16
                         check_fits_half(piece, matrix)

@@ -11,7 +11,7 @@ from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle, open_bundle
 from draftline.drafters import create_drafters
 from draftline.engine.engine import Engine
-from draftline.errors import OptionError
+from draftline.errors import BundleError, OptionError
 from draftline.inputs.validation import check_choice, check_integer, check_size
 from draftline.system.machine import usable_cores
 from draftline.text.tokenizer import Tokenizer
@@ -40,6 +40,8 @@ def load(
     engine_cache: str | PathLike[str] | None = None,
     cache_memory: int | str | None = None,
     device: str | None = None,
+    chat_template: str | None = None,
+    parse_special: bool = False,
 ) -> Pipeline:
     """Loads a bundle's models, and allocates their caches.
 
@@ -47,12 +49,14 @@ def load(
     All requests share one cache. Its size is `cache_slots` whole contexts, by default one, or
     `cache_memory` in bytes or as in "2GB". `engine_cache` is the folder for engines that a device
     builds. `device` defaults to the bundle's, and "cuda" runs a CPU bundle on the GPU kernels.
+    `chat_template` is Jinja text that replaces the bundle's. With `parse_special`, a message that
+    spells a special token gives that token, which is safe only for text that you trust.
     """
     opened = open_bundle(bundle)
     settings = choose_settings(
         opened, threads, max_context, cache_slots, engine_cache, cache_memory, device
     )
-    return load_parts(opened, settings).pipeline
+    return load_parts(opened, settings, chat_template, parse_special=parse_special).pipeline
 
 
 def choose_settings(
@@ -90,11 +94,34 @@ def choose_settings(
     )
 
 
-def load_parts(bundle: Bundle, settings: Settings) -> Loaded:
-    tokenizer = Tokenizer(bundle)
+def load_parts(
+    bundle: Bundle,
+    settings: Settings,
+    chat_template: str | None = None,
+    *,
+    parse_special: bool = False,
+) -> Loaded:
+    tokenizer = Tokenizer(bundle, chat_template, parse_special=parse_special)
+    if chat_template is not None:
+        _check_template(tokenizer)
+    for model in bundle.manifest.models.values():
+        for name in model.files() - {model.weights}:
+            bundle.read_checked(name)
     backends, device = open_backends(bundle, settings), choose_device(bundle, settings.device)
     engine = Engine(backends["target"], create_drafters(bundle, backends))
-    path = bundle.folder / bundle.manifest.text.tokenizer
-    vocabulary = Vocabulary(path, backends["target"].vocab_size, tokenizer.end_tokens)
+    vocabulary = Vocabulary(tokenizer.source, backends["target"].vocab_size, tokenizer.end_tokens)
     pipeline = Pipeline(tokenizer, engine, backends, vocabulary)
     return Loaded(bundle, tokenizer, backends, engine, pipeline, vocabulary, device)
+
+
+def _check_template(tokenizer: Tokenizer) -> None:
+    template = tokenizer.require_template()
+    if not isinstance(template.source, str) or "messages" not in template.source:
+        raise OptionError(
+            "chat_template must be the text of a Jinja template that reads `messages`",
+            "chat_template",
+        )
+    try:
+        template.compiled  # noqa: B018
+    except BundleError as error:
+        raise OptionError(str(error), "chat_template") from error

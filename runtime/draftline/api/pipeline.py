@@ -3,12 +3,15 @@
 import asyncio
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from draftline.api.prompts import EncodedPrompt, PromptEncoder
 from draftline.api.runner import Runner
 from draftline.api.stream import AsyncStream, Stream
 from draftline.backends.base import Backend
+from draftline.conversation.answer_shape import AnswerShape
+from draftline.conversation.splitter import Splitter
 from draftline.drafters.prediction import PredictionDrafter
 from draftline.engine.answer import Answer
 from draftline.engine.engine import Engine
@@ -17,21 +20,11 @@ from draftline.engine.scoring import Scoring
 from draftline.engine.sequence import Sequence
 from draftline.errors import OptionError, PromptError
 from draftline.inputs.options import Options, merge_options
-from draftline.sampling.grammar import Grammar, json_grammar
+from draftline.sampling.grammar import Grammar
 from draftline.sampling.sampler import Sampler
 from draftline.text.detokenizer import Detokenizer
-from draftline.text.tokenizer import Prompt, Tokenizer, is_chat
+from draftline.text.tokenizer import Prompt, Tokenizer
 from draftline.text.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class EncodedPrompt:
-    """For the package's own callers, such as the service, which encodes tools."""
-
-    tokens: list[int]
-    is_chat: bool
-    grammar: str | None = None
-    """In Lark. It takes the place of `json_schema`."""
 
 
 class Pipeline:
@@ -46,6 +39,7 @@ class Pipeline:
     ) -> None:
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
+        self._encoder = PromptEncoder(tokenizer)
         self._engine = engine
         self._backends = backends
         self._runner = Runner(engine)
@@ -109,9 +103,13 @@ class Pipeline:
         """`stream` for `async for`."""
         return AsyncStream(self._sequence(prompt, merge_options(options, keywords)), self._runner)
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, options: Options | None = None, **keywords: Any
+    ) -> list[int]:
         """The ids that `generate` would read, however many they are."""
-        return self._tokenizer.encode_prompt(prompt, may_be_empty=True)
+        return self._encoder.encode(
+            prompt, merge_options(options, keywords), may_be_empty=True
+        ).tokens
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """Special tokens give no text, as in a result."""
@@ -124,7 +122,7 @@ class Pipeline:
         """
         self._runner.check_open()
         top_count = Options(logprobs=logprobs).logprobs or 0
-        tokens = self._tokenizer.encode_prompt(ids)
+        tokens = self._encoder.encode(ids, Options()).tokens
         if len(tokens) > self.max_context:
             raise PromptError(
                 f"the text has {len(tokens)} tokens, and the context holds {self.max_context}; "
@@ -133,12 +131,12 @@ class Pipeline:
         scoring = Scoring(tokens, top_count)
         if not scoring.is_complete:
             self._runner.run_all([scoring])
-        return scoring.entries
+        return scoring.scores
 
     def close(self) -> None:
         """Frees the models, once the step in progress ends."""
         self._runner.close()
-        for backend in self._backends.values():
+        for backend in () if self._runner.is_inherited else self._backends.values():
             backend.close()
 
     def __enter__(self) -> "Pipeline":
@@ -151,8 +149,12 @@ class Pipeline:
         """Refuses what this bundle can't honour, and touches no model."""
         self._runner.check_open()
         if not isinstance(prompt, EncodedPrompt):
-            prompt = EncodedPrompt(self._tokenizer.encode_prompt(prompt), is_chat(prompt))
-        tokens, vocab_size = prompt.tokens, self._engine.target.vocab_size
+            prompt = self._encoder.encode(prompt, options)
+        tokens, vocab_size, tokenizer = (
+            prompt.tokens,
+            self._engine.target.vocab_size,
+            self._tokenizer,
+        )
         if len(tokens) >= self.max_context:
             raise PromptError(
                 f"the prompt has {len(tokens)} tokens, and the context of {self.max_context} "
@@ -161,25 +163,40 @@ class Pipeline:
         if options.logit_bias and (token := max(options.logit_bias)) >= vocab_size:
             message = f"logit_bias names token {token}, and the model has {vocab_size} tokens"
             raise OptionError(message, "logit_bias")
-        seed = secrets.randbits(32) if options.seed is None else options.seed
-        sampler = Sampler(options, seed, len(tokens), vocab_size, self._grammar(prompt, options))
+        seed, shape = secrets.randbits(32) if options.seed is None else options.seed, prompt.shape
+        markers = tokenizer.special_ids_in(shape.markers)
+        grammar = self._grammar(shape, options, markers)
+        sampler = Sampler(options, seed, len(tokens), vocab_size, grammar, tokenizer.end_tokens)
         prediction = None
         if options.prediction is not None:
-            predicted = self._tokenizer.encode(options.prediction, add_special_tokens=False)
+            predicted = tokenizer.encode(options.prediction, add_special_tokens=False)
             prediction = PredictionDrafter(predicted, len(tokens))
         speculation = self._engine.speculations.choose(options, sampler, prediction)
-        detokenizer = Detokenizer(self._tokenizer.decode, () if prompt.is_chat else tokens)
-        answer = Answer(tokens, options, detokenizer, self._tokenizer.end_tokens, self.max_context)
-        return Sequence(answer, sampler, speculation)
 
-    def _grammar(self, prompt: EncodedPrompt, options: Options) -> Grammar | None:
-        lark = prompt.grammar
-        if lark is None and options.json_schema is not None:
-            lark = json_grammar(options.json_schema)
-        if lark is None:
+        shown = markers | tokenizer.special_ids_in(options.stop or ())
+        decode = partial(
+            tokenizer.decode, shown=tokenizer.special_ids if prompt.shows_special_tokens else shown
+        )
+        detokenizer = Detokenizer(decode, () if prompt.is_chat else tokens)
+        splitter = Splitter(shape) if shape.tools or shape.thinking else None
+        answer = Answer(
+            tokens, options, detokenizer, tokenizer.end_tokens, self.max_context, splitter
+        )
+        sequence = Sequence(answer, sampler, speculation)
+        if prompt.is_scored:
+            sequence.score_prompt(options.logprobs or 0)
+        return sequence
+
+    def _grammar(
+        self, shape: AnswerShape, options: Options, markers: frozenset[int]
+    ) -> Grammar | None:
+        if (lark := shape.grammar()) is None:
             return None
+        if options.ignore_eos:
+            message = "ignore_eos can't go with a schema or tools, whose answers must end"
+            raise OptionError(message, "ignore_eos")
         if self._vocabulary is None:
             raise OptionError(
                 "json_schema needs a pipeline that draftline.load made", "json_schema"
             )
-        return Grammar.compile(lark, self._vocabulary)
+        return Grammar.compile(lark, self._vocabulary, markers)

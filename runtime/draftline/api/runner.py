@@ -5,9 +5,12 @@ Callers never step it themselves, so an interrupt in one of them can't tear a sh
 
 import asyncio
 import atexit
+import ctypes
+import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from time import perf_counter
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -37,12 +40,23 @@ class Runner:
         self._changed = threading.Condition()
         self._watchers: list[_Watcher] = []
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self._closed = self.is_inherited = False
         _open_runners.add(self)
 
     def check_open(self) -> None:
+        if self.is_inherited:
+            raise DraftlineError(
+                "a pipeline doesn't survive fork, which leaves its threads behind; load the bundle "
+                "in the child, or start children with multiprocessing's 'spawn' method"
+            )
         if self._closed:
             raise _closed_error()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child. Freeing the models there would wait for threads that don't exist."""
+        self.is_inherited = self._closed = True
+        self._changed, self._thread = threading.Condition(), None
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
 
     def watch(self, request: Request, is_ready: Ready, wake: Callable[[], None]) -> None:
         """Runs the request, asks `is_ready` after each step, and calls `wake` once: when that
@@ -94,6 +108,8 @@ class Runner:
 
     def close(self) -> None:
         """Waits for the step in progress, and ends every request with an error."""
+        if self.is_inherited:
+            return
         with self._changed:
             self._closed, thread = True, self._thread
             self._changed.notify()
@@ -105,10 +121,12 @@ class Runner:
 
     def _work(self) -> None:
         while self._is_needed():
+            self._engine.step_began = perf_counter()
             try:
                 self._engine.step()
             except BaseException as error:  # no one request's fault, so every caller hears of it
                 self._engine.fail_all(error)
+            self._engine.step_began = None
 
     def _is_needed(self) -> bool:
         with self._changed:
@@ -142,3 +160,12 @@ def _stop_all() -> None:
     """A pass that outlived the interpreter would read memory that has been freed."""
     for runner in list(_open_runners):
         runner.close()
+
+
+def _after_fork() -> None:
+    for runner in list(_open_runners):
+        runner.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

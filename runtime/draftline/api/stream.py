@@ -5,7 +5,6 @@ from collections.abc import Callable
 from draftline.api.runner import Runner
 from draftline.engine.results import Chunk, Result
 from draftline.engine.sequence import Sequence
-from draftline.engine.stats import Stats
 from draftline.errors import DraftlineError
 
 
@@ -95,7 +94,7 @@ class AsyncStream(Stream):
 
 
 def follow(
-    stream: Stream, on_round: Callable[[list[Chunk], Stats], None], on_end: Callable[[], None]
+    stream: Stream, on_round: Callable[[list[Chunk], Sequence], None], on_end: Callable[[], None]
 ) -> Sequence:
     """Runs a stream to its end with no reader, for the service. The engine's thread calls back."""
     sequence = stream._sequence
@@ -103,7 +102,7 @@ def follow(
     def pass_on() -> bool:
         if chunks := sequence.answer.chunks[sequence.chunks_read : sequence.chunks_published]:
             sequence.chunks_read += len(chunks)
-            on_round(chunks, sequence.stats)
+            on_round(chunks, sequence)
         return False
 
     stream._runner.watch(sequence, pass_on, on_end)

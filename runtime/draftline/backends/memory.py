@@ -7,6 +7,7 @@ from dataclasses import replace
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle
 from draftline.bundle.kernel_format import PAGE
+from draftline.bundle.manifest import Manifest
 from draftline.errors import DeviceError, OptionError
 from draftline.system.machine import format_bytes
 
@@ -46,11 +47,7 @@ def fit_cache(
             "max_context",
         )
     weights = sum(bundle.manifest.files[model.weights].bytes for model in models.values())
-    per_position = {
-        role: 2 * m.layers * m.kv_heads * m.head_dim * value_bytes[role]
-        for role, m in models.items()
-    }
-    per_position["target"] += _STATE_BYTES * models["target"].states_out
+    per_position = bytes_per_position(bundle.manifest, value_bytes)
     per_context = sum(
         per_position[role] * _whole_pages(settings.context_of(m, on_kernels=role in on_kernels))
         for role, m in models.items()
@@ -70,6 +67,15 @@ def fit_cache(
             f"available; {remedy}"
         )
     return replace(settings, contexts=contexts, cache_memory=caches)
+
+
+def bytes_per_position(manifest: Manifest, value_bytes: Mapping[str, int]) -> dict[str, int]:
+    sizes = {
+        role: 2 * m.layers * m.kv_heads * m.head_dim * value_bytes[role]
+        for role, m in manifest.models.items()
+    }
+    sizes["target"] += _STATE_BYTES * manifest.models["target"].states_out
+    return sizes
 
 
 def log_cache(settings: Settings) -> None:

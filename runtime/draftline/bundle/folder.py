@@ -22,6 +22,19 @@ class Bundle:
             if describe_file(self.folder / name) != expected:
                 raise BundleError(f"{self.folder / name} has changed since export; {_REMEDY}")
 
+    def read_text(self, name: str) -> str:
+        return self.read_checked(name).decode()
+
+    def read_checked(self, name: str) -> bytes:
+        """For the files that are small enough to check at each load."""
+        try:
+            content = (self.folder / name).read_bytes()
+        except OSError as error:
+            raise BundleError(f"can't read {self.folder / name}: {error.strerror}") from error
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[name].sha256:
+            raise BundleError(f"{self.folder / name} has changed since export; {_REMEDY}")
+        return content
+
 
 def open_bundle(location: str | PathLike[str]) -> Bundle:
     folder = Path(location).expanduser().absolute()

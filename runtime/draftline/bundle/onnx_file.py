@@ -45,8 +45,16 @@ def read_graph(path: Path) -> Graph:
     model = _parse(path.read_bytes())
     graph = _parse(model[7][0])
     nodes = [_node(_parse(node)) for node in graph[1]]
-    tensors = {tensor[8][0].decode(): _tensor(tensor) for tensor in map(_parse, graph[5])}
-    return Graph(nodes, tensors, _pairs(model[14]))
+    return Graph(nodes, _tensors(graph), _pairs(model[14]))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Of any graph. A type that kernel graphs don't use is left empty."""
+    return _tensors(_parse(_parse(path.read_bytes())[7][0]))
+
+
+def _tensors(graph: _Message) -> dict[str, Tensor]:
+    return {tensor[8][0].decode(): _tensor(tensor) for tensor in map(_parse, graph[5])}
 
 
 def _node(node: _Message) -> Node:
@@ -61,7 +69,7 @@ def _node(node: _Message) -> Node:
 def _tensor(tensor: _Message) -> Tensor:
     place = _pairs(tensor[13])
     offset = int(place.get("offset", 0)) if place else None
-    return Tensor(tuple(tensor[1]), _TYPES[tensor[2][0]], b"".join(tensor[9]), offset)
+    return Tensor(tuple(tensor[1]), _TYPES.get(tensor[2][0], ""), b"".join(tensor[9]), offset)
 
 
 def _pairs(entries: list[bytes]) -> dict[str, str]:

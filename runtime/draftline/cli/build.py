@@ -7,6 +7,7 @@ from pathlib import Path
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle, open_bundle
 from draftline.cli.arguments import add_bundle_arguments, read_settings
+from draftline.cli.hub import find_bundle
 from draftline.errors import OptionError, needs_extra
 from draftline.system.machine import format_bytes
 
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    bundle = open_bundle(arguments.bundle)
+    bundle = open_bundle(find_bundle(arguments.bundle, exports=False))
     settings, own = read_settings(bundle, arguments), bundle.manifest.device
     if own == "tensorrt":
         _build_engines(bundle, settings, arguments.sm)

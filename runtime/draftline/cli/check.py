@@ -8,6 +8,7 @@ from draftline.api.loading import Loaded
 from draftline.bundle.folder import open_bundle
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
 from draftline.cli.findings import Finding, check_references, check_source, check_speculation
+from draftline.cli.hub import find_bundle
 from draftline.errors import DraftlineError, needs_extra
 
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    open_bundle(arguments.bundle).verify_hashes()
+    open_bundle(find_bundle(arguments.bundle, exports=False)).verify_hashes()
     loaded = load_bundle(arguments)
     print(
         f"ok      files match their checksums, and load on {loaded.backends['target'].description}"

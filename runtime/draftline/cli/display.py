@@ -1,5 +1,6 @@
 """Shows answers and progress. The answer goes to stdout, and all else to stderr."""
 
+import json
 import sys
 from collections.abc import Sequence
 
@@ -30,11 +31,22 @@ class AnswerPrinter:
     def show(self, stream: Stream) -> Result:
         try:
             with stream:
+                thinking = False
                 for chunk in stream:
+                    if chunk.reasoning or (thinking and (chunk.text or chunk.tool_calls)):
+                        thinking = bool(chunk.reasoning)
+                        print(
+                            self._dim(chunk.reasoning or "\n\n"),
+                            end="",
+                            file=sys.stderr,
+                            flush=True,
+                        )
                     print(self._paint(chunk.text, chunk.source), end="", flush=True)
         finally:
             print(flush=True)
         result = stream.result
+        for call in result.tool_calls:
+            print(json.dumps(call, ensure_ascii=False), flush=True)
         lines = [_summary(result.stats), *(_details(result) if self._all_stats else [])]
         if self._coloured:
             legend = (self._paint(source, source) for source in ["target", *self._drafters])
@@ -43,6 +55,9 @@ class AnswerPrinter:
             lines.append("note: the answer was cut at --max-tokens, or at the end of the context")
         print(*lines, sep="\n", file=sys.stderr)
         return result
+
+    def _dim(self, text: str) -> str:
+        return f"\033[2m{text}\033[0m" if self._coloured else text
 
     def _paint(self, text: str, source: str) -> str:
         if not (self._coloured and text) or source == "target":

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--draft-precision", metavar="PRECISION", help="default: the same; fp16 on tensorrt")
     add("--max-context", type=int, metavar="N", help="default: 4096, or the model's if shorter")
     add("--max-draft", type=int, metavar="K", help="the most drafts in a round; default: 15")
+    add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add = parser.add_argument_group("draft heads, made for this target").add_argument
     for name in HEAD_NAMES:
         note = "default: the module that the target ships, if any; or none"
@@ -37,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         from draftline_export.recipe import Recipe, make_recipe
 
     flags = {field.name: getattr(arguments, field.name) for field in fields(Recipe)}
-    manifest = export_bundle(make_recipe(arguments.recipe, flags), arguments.output, progress_bar())
+    recipe = make_recipe(arguments.recipe, flags)
+    manifest = export_bundle(recipe, arguments.output, progress_bar(), arguments.threads)
     size = format_bytes(sum(file.bytes for file in manifest.files.values()))
     context = manifest.models["target"].max_context
     print(f"wrote {arguments.output}: {size}, with a context of {context} tokens", file=sys.stderr)

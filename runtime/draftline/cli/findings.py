@@ -117,7 +117,7 @@ def _parting_gap(
 
 def _encode(loaded: Loaded, text: str) -> list[int]:
     chat = loaded.tokenizer.template is not None
-    tokens = loaded.tokenizer.encode_prompt([{"role": "user", "content": text}] if chat else text)
+    tokens = loaded.pipeline.tokenize([{"role": "user", "content": text}] if chat else text)
     return tokens[: loaded.pipeline.max_context // 2]  # any text serves, so a small context fits
 
 

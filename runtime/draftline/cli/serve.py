@@ -1,14 +1,21 @@
-"""Serve a bundle through OpenAI's API, with a chat page."""
+"""Serve a bundle through OpenAI's and Anthropic's APIs, with a chat page."""
 
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 from pathlib import Path
 
-from draftline.cli.arguments import add_bundle_arguments, add_cache_arguments, load_bundle
+from draftline.cli.arguments import (
+    add_bundle_arguments,
+    add_cache_arguments,
+    add_template_arguments,
+    load_bundle,
+)
 from draftline.errors import OptionError, needs_extra
+from draftline.inputs.options import REASONING_FORMATS
 from draftline.inputs.user_files import read_text
 from draftline.inputs.validation import check_integer
 
@@ -18,6 +25,7 @@ _KEY_VARIABLE = "DRAFTLINE_API_KEY"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_arguments(parser)
     add_cache_arguments(parser)
+    add_template_arguments(parser)
     add = parser.add_argument_group("service").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="0 picks a free one; default: %(default)s")
@@ -30,6 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--api-key-file", type=Path, metavar="FILE", help=f"or set {_KEY_VARIABLE}")
     add("--model-name", metavar="NAME", help="for /v1/models; default: the checkpoint's")
+    add(
+        "--allow-origin",
+        action="append",
+        metavar="URL",
+        help="a web page that may call; repeatable",
+    )
+    add(
+        "--reasoning-format",
+        choices=REASONING_FORMATS,
+        default="none",
+        help="auto moves a chat answer's thoughts to reasoning_content; default: none",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,16 +60,27 @@ def run(arguments: argparse.Namespace) -> int:
     port = check_integer("--port", arguments.port, 0, 65535)
     max_queue = check_integer("--max-queue", arguments.max_queue, 0)
     key = _read_key(arguments.api_key_file)
+    origins = [_origin(text) for text in arguments.allow_origin or ()]
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("draftline").setLevel(logging.INFO)
     # A container's first process ignores a signal that has no handler, and loading can be slow.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with bind(arguments.host, port) as listener:
-        loaded = load_bundle(arguments, for_many=True)
+        loaded = load_bundle(arguments, for_many=True, exports=True)
         with loaded.pipeline:
             name = arguments.model_name or Path(loaded.bundle.manifest.models["target"].source).name
-            serve(listener, ServedModel(loaded, name), max_queue, key)
+            model = ServedModel(loaded, name, arguments.reasoning_format)
+            serve(listener, model, max_queue, key, origins)
     return 0
+
+
+def _origin(text: str) -> str:
+    origin = text.rstrip("/").lower()
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+        raise OptionError(
+            f"--allow-origin takes one such as http://localhost:3000, or *, not {text!r}"
+        )
+    return origin
 
 
 def _read_key(path: Path | None) -> str | None:

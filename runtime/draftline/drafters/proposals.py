@@ -23,7 +23,7 @@ def propose(
     """Chances come from the logits at `temperature`. `confidence` replaces the best token's."""
     sampler, sequence = tree.sampler, tree.sequence(node)
     if sampler.uses_rejection:
-        q = sampler.distribution(logits, sequence)
+        q = sampler.distribution(logits, sequence, drafted=True)
         tree.propose_sample(node, drafter, Sample(sampler.draw(q), q), confidence)
         return
     ids, scores = sampler.contenders(logits, sequence, _CONTENDERS)

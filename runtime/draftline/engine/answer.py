@@ -1,13 +1,20 @@
 """The answer as it grows. Drafted or not, every token passes through here alone."""
 
 from collections.abc import Collection
+from typing import Protocol
 
 from draftline.backends.base import Logits
-from draftline.engine.results import Chunk, logprob_of
+from draftline.engine.results import Chunk, Parts, logprob_of
 from draftline.engine.stats import Stats
 from draftline.inputs.options import Options
 from draftline.text.detokenizer import Detokenizer
 from draftline.text.stops import StopScanner
+
+
+class Splitting(Protocol):
+    ended_on_call: bool
+
+    def push(self, text: str, *, is_last: bool = False) -> Parts: ...
 
 
 class Answer:
@@ -18,6 +25,7 @@ class Answer:
         detokenizer: Detokenizer,
         end_tokens: Collection[int],
         max_context: int,
+        splitter: Splitting | None = None,
     ) -> None:
         self.tokens = list(prompt)
         """The prompt, then the answer."""
@@ -27,8 +35,10 @@ class Answer:
         self._max_length = min(max_context, len(prompt) + (options.max_tokens or max_context))
         self.top_count = options.logprobs
         self._detokenizer = detokenizer
-        self._stops = StopScanner(options.stop or ())
-        self._end_tokens = end_tokens
+        self.stops = StopScanner(options.stop or ())
+        self._end_tokens = () if options.ignore_eos else end_tokens
+        self._min_tokens = options.min_tokens
+        self._splitter = splitter
 
     @property
     def remaining(self) -> int:
@@ -43,10 +53,20 @@ class Answer:
         is_end = token in self._end_tokens
         text = "" if is_end else self._detokenizer.push(token)
         is_last = is_end or not self.remaining
-        text = self._stops.push(text + self._detokenizer.flush() if is_last else text)
-        if is_last or self._stops.stopped:
-            text += self._stops.flush()
-            self.finish_reason = "stop" if is_end or self._stops.stopped else "length"
+        text += self._detokenizer.flush() if is_last else ""
+        if self.stats.new_tokens > self._min_tokens:
+            text = self.stops.push(text)
+        if is_last or self.stops.stopped:
+            text += self.stops.flush()
+            self.finish_reason = "stop" if is_end or self.stops.stopped else "length"
 
         detail = None if self.top_count is None else logprob_of(token, logits, self.top_count)
-        self.chunks.append(Chunk(text, token, source, detail))
+        if not self._splitter:
+            self.chunks.append(Chunk(text, token, source, detail))
+            return
+        parts = self._splitter.push(text, is_last=self.finish_reason is not None)
+        if self.finish_reason == "stop" and self._splitter.ended_on_call:
+            self.finish_reason = "tool_calls"
+        self.chunks.append(
+            Chunk(parts.text, token, source, detail, parts.reasoning, parts.tool_calls)
+        )

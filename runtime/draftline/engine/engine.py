@@ -40,6 +40,8 @@ class Engine:
         self._planner = Planner(self.drafters, most_rows(target), clock)
         self._scheduler = Scheduler(target, self._planner)
         self._clock = clock
+        self.step_began: float | None = None
+        """Set by whoever steps it, so that a pass which never ends can be noticed."""
 
     def step(self) -> None:
         began = self._clock()

@@ -1,11 +1,12 @@
 """What every kind of request has: a text, a cache for it, and a way to end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from draftline.backends.base import Output, Segment
 from draftline.cache.pool import Cache, CachePool
+from draftline.engine.results import Logprob, logprob_of
 from draftline.engine.stats import Stats
 
 
@@ -25,6 +26,18 @@ class Request(ABC):
         self.has_ended = False
         self.arrived_at: float | None = None
         self.started_at: float | None = None
+        self.scores: list[Logprob] = []
+        """Of the prompt's tokens after the first, if `score_prompt` was called."""
+        self._scores_wanted = self._top_count = 0
+
+    def score_prompt(self, top_count: int) -> None:
+        """It holds one chunk's logits at a time, and reuses no prefix, as a cache has none."""
+        self._scores_wanted, self._top_count = len(self.tokens) - 1, top_count
+
+    @property
+    def scored_until(self) -> int | None:
+        """None once no more scores are wanted."""
+        return len(self.scores) if len(self.scores) < self._scores_wanted else None
 
     @property
     def unread_prompt(self) -> int:
@@ -70,12 +83,19 @@ class Request(ABC):
             self.is_running = False
             self.cache.release()
 
-    def next_chunk(self, rows: int, wanted: Sequence[int] = ()) -> Segment:
-        start = self.cache.length
+    def next_chunk(self, rows: int) -> Segment:
+        start, backend, wanted = self.cache.length, self.cache.backend, range(0)
+        if (scored := self.scored_until) is not None:
+            rows = rows if backend.is_paged else min(rows, backend.max_rows)
+            wanted = range(scored - start, rows)
         return Segment.chain(self.cache.pages, start, self.tokens[start : start + rows], wanted)
 
     def accept_chunk(self, chunk: Segment, output: Output) -> None:
         self.cache.extend(chunk.tokens, output.hidden)
+        for logits in output.logits:
+            self.scores.append(
+                logprob_of(self.tokens[len(self.scores) + 1], logits, self._top_count)
+            )
 
     def end_step(self) -> None:
         if self.should_end:

@@ -1,6 +1,8 @@
 """What a request returns."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from draftline.backends.base import Logits
 from draftline.engine.stats import Stats
@@ -30,6 +32,34 @@ class Chunk:
     source: str
     """The drafter that proposed the token, or "target"."""
     logprob: Logprob | None = None
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, hash=False)
+    """In OpenAI's form for streams: a call's first piece has its id and name."""
+
+
+@dataclass
+class Parts:
+    """What some more of an answer's text turned out to be."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+
+
+def whole_calls(chunks: Iterable[Chunk]) -> list[dict[str, Any]]:
+    calls: list[tuple[dict[str, Any], list[str]]] = []
+    for piece in (piece for chunk in chunks for piece in chunk.tool_calls):
+        if "id" in piece:
+            calls.append((piece, []))
+        calls[-1][1].append(piece["function"]["arguments"])
+    return [
+        {
+            "id": first["id"],
+            "type": "function",
+            "function": {"name": first["function"]["name"], "arguments": "".join(arguments)},
+        }
+        for first, arguments in calls
+    ]
 
 
 @dataclass(frozen=True)
@@ -38,7 +68,10 @@ class Result:
     token_ids: list[int]
     """The new tokens, with the end token or the tokens of the stop string."""
     finish_reason: str
-    """One of "stop", "length" and "cancelled"."""
+    """One of "stop", "length", "tool_calls" and "cancelled"."""
     seed: int
     logprobs: list[Logprob] | None
     stats: Stats
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's form, in which they can go back into the messages."""

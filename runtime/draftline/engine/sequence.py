@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from draftline.cache.pool import CachePool
 from draftline.engine.answer import Answer
 from draftline.engine.request import Request
-from draftline.engine.results import Result
+from draftline.engine.results import Result, whole_calls
 from draftline.planning.calibration import Calibration
 from draftline.planning.draft import Draft, Style
 from draftline.planning.drafter import Drafter, Session
@@ -55,7 +55,7 @@ class Sequence(Request):
         return 1 if self.is_planned else 1 + self.speculation.max_draft
 
     def reusable_prefix(self) -> list[int]:
-        return self.tokens[:-1]
+        return self.tokens[:-1] if self.scored_until is None else self.tokens[: self.scored_until]
 
     def positions_needed(self) -> int:
         return len(self.tokens) + self.speculation.max_draft
@@ -110,4 +110,6 @@ class Sequence(Request):
             seed=self.sampler.seed,
             logprobs=None if answer.top_count is None else logprobs,
             stats=answer.stats,
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            tool_calls=whole_calls(chunks),
         )

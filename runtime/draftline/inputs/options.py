@@ -8,6 +8,9 @@ from draftline.errors import OptionError, suggest
 from draftline.inputs.validation import check_choice, check_integer, check_number
 
 ACCEPTANCE_RULES = ("coupled", "rejection")
+REASONING_FORMATS = ("none", "auto", "deepseek")
+"""llama.cpp's names. All but the first tell thoughts apart from the text."""
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _Check = Callable[[str, Any], object]
 
@@ -43,6 +46,28 @@ def _of_type(kind: type, noun: str) -> _Check:
         raise OptionError(f"{name} must be {noun}, not {value!r:.60}", name)
 
     return check
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{name} must be true or false, not {value!r:.60}", name)
+    return value
+
+
+def _tools(name: str, tools: object) -> tuple[Mapping[str, Any], ...] | None:
+    if tools is None:
+        return None
+    if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
+        raise OptionError(f"{name} must be a list of dicts, not {tools!r:.60}", name)
+    return tuple(tools)
+
+
+def _tool_choice(name: str, choice: object) -> object:
+    if isinstance(choice, str) or (
+        isinstance(choice, Mapping) and isinstance(choice.get("function", choice), Mapping)
+    ):
+        return choice
+    raise OptionError(f"{name} must be auto, none, required or a tool's name", name)
 
 
 def _stops(name: str, stop: object) -> tuple[str, ...] | None:
@@ -99,6 +124,20 @@ class Options:
     )
     json_schema: Mapping[str, Any] | None = _option(None, _of_type(Mapping, "a dict"))
     prediction: str | None = _option(None, _of_type(str, "a string"))
+    min_tokens: int = _option(
+        0, lambda name, value: check_integer(name, value, 0), Flag(int, "N", "don't end before N")
+    )
+    ignore_eos: bool = _option(False, _switch)
+    tools: Sequence[Mapping[str, Any]] | None = _option(None, _tools)
+    tool_choice: str | Mapping[str, Any] = _option("auto", _tool_choice)
+    parallel_tool_calls: bool = _option(True, _switch)
+    chat_template_kwargs: Mapping[str, Any] | None = _option(None, _of_type(Mapping, "a dict"))
+    reasoning_format: str = _option(
+        "none", lambda n, value: check_choice(n, value, REASONING_FORMATS)
+    )
+    reasoning_effort: str | None = _option(
+        None, lambda n, value: None if value is None else check_choice(n, value, REASONING_EFFORTS)
+    )
 
     def __post_init__(self) -> None:
         for option in fields(Options):

@@ -12,8 +12,8 @@ from draftline.errors import PromptError
 from draftline.inputs.user_files import read_text
 
 _DEFAULT_TASK = "prompts"
-_SHAPE = 'each entry must be an object such as {"task": "story", "prompt": "Write a story."}'
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_SHAPE = 'each entry must be a string, or an object such as {"task": "story", "prompt": "Begin."}'
+_STARTS_AS_JSON = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*".*"[\s,]*\]\s*$)', re.DOTALL)
 _LIST = re.compile(r"\s*\[(.*)\]\s*", re.DOTALL)
 _BETWEEN_ENTRIES = re.compile(r"[\s,]*")
 
@@ -44,7 +44,7 @@ def read_prompts(path: Path) -> list[PromptEntry]:
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[int, object]]:
-    """Each value, and the line on which it starts."""
+    """Each value, and its line. json.loads gives no lines, and refuses a pretty-printed series."""
     decoder = json.JSONDecoder(object_pairs_hook=_Pairs)
     position, end = listed.span(1) if (listed := _LIST.fullmatch(text)) else (0, len(text))
     line, counted = 1, 0
@@ -62,6 +62,8 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, object]]:
 
 def _entry(path: Path, line: int, value: object) -> PromptEntry:
     place = f"{path}, line {line}"
+    if isinstance(value, str):
+        value = _Pairs([("prompt", value)])
     if not isinstance(value, _Pairs):
         raise PromptError(f"{place}: {_SHAPE}")
     entry = {key.strip().lower(): item for key, item in value}

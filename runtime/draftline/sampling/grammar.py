@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.errors import OptionError
+from draftline.sampling import trial
 from draftline.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -46,12 +47,20 @@ class Grammar:
         self._consumed: list[int] = []
 
     @classmethod
-    def compile(cls, lark: str, vocabulary: Vocabulary) -> "Grammar":
-        trie = vocabulary.trie
+    def compile(
+        cls, lark: str, vocabulary: Vocabulary, shown: frozenset[int] = frozenset()
+    ) -> "Grammar":
+        """`shown` are the special tokens that the answer's text will spell."""
+        trie = vocabulary.trie(shown)
         from llguidance import LLMatcher, LLParserLimits
 
         if not vocabulary.end_tokens:
             raise OptionError("structured output needs a model with an end token")
+        if not trial.compiles_safely(lark):
+            raise OptionError(
+                f"the schema is too complex: it must compile within {trial.SECONDS} seconds, and "
+                "in bounded memory; use fewer properties and references"
+            )
         # The default limits refuse an object with 500 optional properties.
         limits = LLParserLimits(
             max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False

@@ -3,8 +3,7 @@
 Every method takes the whole sequence before the row, prompt included, and keeps no record of it.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -29,7 +28,9 @@ class Sampler:
         prompt_length: int,
         vocab_size: int,
         grammar: Grammar | None = None,
+        end_tokens: Collection[int] = (),
     ) -> None:
+        self._end_tokens = list(end_tokens)
         self._options = options
         self.seed = seed
         self._prompt_length = prompt_length
@@ -51,13 +52,14 @@ class Sampler:
         """For the round that follows `sequence`, where a pick needs only the row and the noise."""
         if self._adjusts or self._truncates or self._grammar or self.uses_rejection:
             return None
-        position = len(sequence) - self._prompt_length
+        if (position := len(sequence) - self._prompt_length) < self._options.min_tokens:
+            return None
         noise = Noise(self.temperature, lambda depth: noise_stream(self.seed, position + depth))
         return noise if self.temperature else None
 
     def pick(self, logits: Logits, sequence: Sequence[int]) -> int:
         """The greedy token, or argmax(log p + Gumbel noise), which is a sample from p."""
-        mask = self._mask(self._grammar, sequence)
+        mask = self._mask(sequence)
         if not self.temperature:
             return int(self._top(logits, sequence, 1, mask)[0][0])
         if (token := logits.sampled()) is not None:
@@ -71,9 +73,7 @@ class Sampler:
 
     def contenders(self, logits: Logits, sequence: Sequence[int], count: int) -> tuple[Ids, Floats]:
         """A drafter's best tokens, and their logits plus the noise that the target will add."""
-        mask = None
-        with suppress(OptionError):
-            mask = self._mask(self._draft_grammar, sequence)
+        mask = self._draft_mask(sequence)
         ids, scores = self._top(logits, sequence, min(count, self._options.top_k or count), mask)
         if self.temperature:
             scores = scores + self.temperature * self._noise(sequence, ids)
@@ -82,9 +82,11 @@ class Sampler:
         known = (ids < self._vocab_size) & (scores > -np.inf)
         return ids[known], scores[known]
 
-    def distribution(self, logits: Logits, sequence: Sequence[int]) -> Floats:
+    def distribution(
+        self, logits: Logits, sequence: Sequence[int], *, drafted: bool = False
+    ) -> Floats:
         """The probability of each of the target's tokens, at a temperature above zero."""
-        mask = self._mask(self._grammar, sequence)
+        mask = self._draft_mask(sequence) if drafted else self._mask(sequence)
         ids, scores = self._allowed(logits, sequence, mask)
         probabilities = np.zeros(self._vocab_size)
         probabilities[ids] = softmax(scores)
@@ -102,8 +104,31 @@ class Sampler:
     def _noise(self, sequence: Sequence[int], ids: Ids) -> Floats:
         return gumbel_noise(self.seed, len(sequence) - self._prompt_length, ids)
 
-    def _mask(self, grammar: Grammar | None, sequence: Sequence[int]) -> Mask | None:
-        return grammar.allowed(sequence[self._prompt_length :]) if grammar else None
+    def _mask(self, sequence: Sequence[int]) -> Mask | None:
+        mask = None
+        if (
+            self._grammar
+            and (mask := self._grammar.allowed(sequence[self._prompt_length :])) is None
+        ):
+            raise OptionError("the schema can't be enforced: the answer has left its grammar")
+        return self._without_early_end(mask, sequence)
+
+    def _draft_mask(self, sequence: Sequence[int]) -> Mask | None:
+        mask = None
+        if self._grammar and self._draft_grammar:
+            try:
+                mask = self._draft_grammar.allowed(sequence[self._prompt_length :])
+            except OptionError:
+                self._draft_grammar = self._grammar.copy()  # a parser stays failed
+        return self._without_early_end(mask, sequence)
+
+    def _without_early_end(self, mask: Mask | None, sequence: Sequence[int]) -> Mask | None:
+        """Unless a grammar allows nothing else."""
+        if len(sequence) - self._prompt_length >= self._options.min_tokens:
+            return mask
+        going_on = np.ones(self._vocab_size, np.bool_) if mask is None else mask.copy()
+        going_on[self._end_tokens] = False
+        return going_on if going_on.any() else mask
 
     def _within_reach_of_noise(self, scores: Floats, sequence: Sequence[int]) -> tuple[Ids, Floats]:
         """Leaves out tokens that no noise could lift above the best one."""

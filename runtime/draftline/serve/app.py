@@ -3,32 +3,56 @@
 import asyncio
 import hashlib
 import hmac
+import logging
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from draftline.api.stream import Stream
-from draftline.serve.body import Body, parse_body, read_body
+from draftline.serve.body import parse_body, read_body
 from draftline.serve.delivery import Delivery, error_response, json_response
 from draftline.serve.errors import ApiError, as_api_error
 from draftline.serve.metrics import Metrics
 from draftline.serve.model import ServedModel
-from draftline.serve.replies import Reply
-from draftline.serve.schema import ChatRequest, CompletionRequest
-from draftline.serve.worker import Job, Worker
+from draftline.serve.protocols import tokens
+from draftline.serve.protocols.anthropic import MessagesRequest
+from draftline.serve.protocols.chat import ChatRequest
+from draftline.serve.protocols.common import Json, Question
+from draftline.serve.protocols.completions import CompletionRequest
+from draftline.serve.protocols.responses import ResponsesRequest
+from draftline.serve.worker import Events, Job, Worker
 
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 _SCHEMAS = "#/components/schemas/"
+_ANSWERING: dict[str, type[Question]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+}
+_COUNTING: dict[str, tuple[type[BaseModel], Callable[[ServedModel, bytes], Json]]] = {
+    "/v1/messages/count_tokens": (MessagesRequest, tokens.count_tokens),
+    "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
+}
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("page", "answer", "markdown", "service")
+    },
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -37,11 +61,17 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(model: ServedModel, worker: Worker, metrics: Metrics, key: str | None) -> FastAPI:
+def create_app(
+    model: ServedModel,
+    worker: Worker,
+    metrics: Metrics,
+    key: str | None,
+    origins: Sequence[str] = (),
+) -> ASGIApp:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Draftline", version=version("draftline"), docs_url=None, redoc_url=None)
     guards = [] if key is None else [Depends(_key_check(key))]
-    app.include_router(_openai_routes(model, worker), prefix="/v1", dependencies=guards)
+    app.include_router(_model_routes(model, worker), dependencies=guards)
     app.include_router(_status_routes(worker, metrics))
     for path, (name, kind) in _PAGE_FILES.items():
         app.add_api_route(path, _page_file(name, kind), include_in_schema=False)
@@ -49,7 +79,14 @@ def create_app(model: ServedModel, worker: Worker, metrics: Metrics, key: str | 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
         metrics.refused.labels(error.status).inc()
-        return error_response(error)
+        # The message can quote the user's text, and so can a field's deeper keys.
+        field = re.match(r"[a-z_]*", error.param or "")
+        _log.info(
+            "refused with %d, for %s",
+            error.status,
+            field[0] if field and field[0] else "no one field",
+        )
+        return error_response(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -57,15 +94,31 @@ def create_app(model: ServedModel, worker: Worker, metrics: Metrics, key: str | 
         body = ApiError(message, status=error.status_code).body()
         return json_response(body, error.status_code, error.headers)
 
+    bodies: list[type[BaseModel]] = [
+        *_ANSWERING.values(),
+        tokens.TokenizeRequest,
+        tokens.DetokenizeRequest,
+    ]
     _, schemas = models_json_schema(
-        [(ChatRequest, "validation"), (CompletionRequest, "validation")],
-        ref_template=_SCHEMAS + "{model}",
+        [(b, "validation") for b in bodies], ref_template=_SCHEMAS + "{model}"
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-    return app
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
+
+    async def without_final_slash(scope: Scope, receive: Receive, send: Send) -> None:
+        """A redirect would lose the prefix that a proxy has taken off."""
+        await app({**scope, "path": scope["path"].rstrip("/") or "/"}, receive, send)
+
+    return without_final_slash
 
 
-def _openai_routes(model: ServedModel, worker: Worker) -> APIRouter:
+def _model_routes(model: ServedModel, worker: Worker) -> APIRouter:
     router = APIRouter()
     card = {
         "id": model.name,
@@ -76,32 +129,38 @@ def _openai_routes(model: ServedModel, worker: Worker) -> APIRouter:
         "drafters": model.pipeline.drafters,
     }
 
-    async def answer(
-        request: Request, kind: type[Body], start: Callable[[Body], tuple[Stream, Reply]]
-    ) -> Response:
-        content = await read_body(request)
-        with worker.place():
-            try:
-                stream, reply = await asyncio.to_thread(lambda: start(parse_body(content, kind)))
-            except Exception as error:
-                raise as_api_error(error) from None
-            job = Job(reply.id, stream)
-            worker.submit(job)
-        return Delivery(worker, job, reply)
+    def answering(kind: type[Question]) -> Callable[[Request], Any]:
+        async def answer(request: Request) -> Response:
+            content = await read_body(request)
+            with worker.place():
+                question = await _off_the_loop(parse_body, content, kind)
+                streams, reply = await _off_the_loop(model.start, question)
+                events = Events()
+                jobs = [
+                    Job(reply.id, index, stream, events) for index, stream in enumerate(streams)
+                ]
+                for job in jobs:
+                    worker.submit(job)
+            return Delivery(worker, jobs, reply, streams=question.stream)
 
-    @router.post("/chat/completions", openapi_extra=_takes(ChatRequest))
-    async def create_chat_completion(request: Request) -> Response:
-        return await answer(request, ChatRequest, model.chat)
+        return answer
 
-    @router.post("/completions", openapi_extra=_takes(CompletionRequest))
-    async def create_completion(request: Request) -> Response:
-        return await answer(request, CompletionRequest, model.complete)
+    def counting(handle: Callable[[ServedModel, bytes], Json]) -> Callable[[Request], Any]:
+        async def count(request: Request) -> Response:
+            return json_response(await _off_the_loop(handle, model, await read_body(request)))
 
-    @router.get("/models")
+        return count
+
+    for path, kind in _ANSWERING.items():
+        router.post(path, openapi_extra=_takes(kind))(answering(kind))
+    for path, (body, handle) in _COUNTING.items():
+        router.post(path, openapi_extra=_takes(body))(counting(handle))
+
+    @router.get("/v1/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": [card]})
 
-    @router.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         if name != model.name:
             message = f"this service has only the model '{model.name}'"
@@ -109,6 +168,13 @@ def _openai_routes(model: ServedModel, worker: Worker) -> APIRouter:
         return json_response(card)
 
     return router
+
+
+async def _off_the_loop(work: Callable[..., _Result], *arguments: object) -> _Result:
+    try:
+        return await asyncio.to_thread(work, *arguments)
+    except Exception as error:
+        raise as_api_error(error) from None
 
 
 def _status_routes(worker: Worker, metrics: Metrics) -> APIRouter:
@@ -119,7 +185,7 @@ def _status_routes(worker: Worker, metrics: Metrics) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        return report("ok" if worker.healthy else "failed")
+        return report(worker.status)
 
     @router.get("/ready")
     async def ready() -> Response:
@@ -138,8 +204,9 @@ def _key_check(key: str) -> Callable[[Request], Any]:
 
     async def check(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(given.strip().encode()).digest()
-        if not hmac.compare_digest(digest, expected) or scheme.lower() != "bearer":
+        keys = (given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+        digests = [hashlib.sha256(each.strip().encode()).digest() for each in keys]
+        if not any(hmac.compare_digest(digest, expected) for digest in digests):
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             raise ApiError(message, status=401, code="invalid_api_key")
 

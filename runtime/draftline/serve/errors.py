@@ -7,6 +7,8 @@ from typing import Any
 from draftline.errors import DraftlineError, OptionError, PromptError
 
 _log = logging.getLogger(__name__)
+_FIELDS = {"json_schema": "response_format"}
+"""Where an option has another name in a request."""
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -32,7 +34,7 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, OptionError):
-        return ApiError(str(error), error.param)
+        return ApiError(str(error), _FIELDS.get(str(error.param), error.param))
     if isinstance(error, PromptError):
         return ApiError(str(error))
     if isinstance(error, DraftlineError):

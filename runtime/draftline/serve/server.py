@@ -1,11 +1,16 @@
 """Listens, and drains on a signal."""
 
+import asyncio
 import logging
+import os
 import socket
+import threading
+from collections.abc import Sequence
 from contextlib import closing
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from draftline.errors import OptionError
 from draftline.serve import limits
@@ -15,10 +20,12 @@ from draftline.serve.model import ServedModel
 from draftline.serve.worker import Worker
 
 _log = logging.getLogger(__name__)
-# Longer than a proxy's idle time, so that the proxy is the one to close a connection.
-_KEEP_ALIVE_SECONDS = 75
+# Longer than a proxy's idle time, often 60 to 120 seconds, so that the proxy closes first.
+_KEEP_ALIVE_SECONDS = 130
 # For finished answers to reach slow readers, once the queue has drained.
 _FLUSH_SECONDS = 30
+# For cancelled requests to end, after a second signal.
+_LAST_SECONDS = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -40,11 +47,19 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, model: ServedModel, max_queue: int, key: str | None) -> None:
+def serve(
+    listener: socket.socket,
+    model: ServedModel,
+    max_queue: int,
+    key: str | None,
+    origins: Sequence[str],
+) -> None:
     metrics = Metrics(model.engine)
-    with closing(Worker(model.pipeline, max_queue, metrics)) as worker:
+    with closing(Worker(model.pipeline, model.engine, max_queue, metrics)) as worker:
         config = uvicorn.Config(
-            create_app(model, worker, metrics, key),
+            create_app(model, worker, metrics, key, origins),
+            http=_ImpatientProtocol,
+            interface="asgi3",
             log_config=None,
             access_log=False,  # a query string can hold anything
             server_header=False,
@@ -62,6 +77,29 @@ def serve(listener: socket.socket, model: ServedModel, max_queue: int, key: str 
         _DrainingServer(config, worker).run([listener])
 
 
+class _ImpatientProtocol(H11Protocol):
+    """Uvicorn would wait for ever for a request's headers, and such connections fill its limit."""
+
+    _header_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_headers()
+
+    def data_received(self, data: bytes) -> None:
+        earlier = self.cycle
+        super().data_received(data)
+        if self.cycle is not earlier and self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None
+        elif self.cycle is earlier and (earlier is None or earlier.response_complete):
+            self._time_headers()
+
+    def _time_headers(self) -> None:
+        if not self._header_timer:
+            self._header_timer = self.loop.call_later(limits.HEADER_SECONDS, self.transport.close)
+
+
 class _DrainingServer(uvicorn.Server):
     """It keeps listening while it drains, so that probes and scrapes still get answers."""
 
@@ -72,6 +110,10 @@ class _DrainingServer(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._signals += 1
+        if self._signals == 2:  # a pass that is stuck can't be cancelled
+            timer = threading.Timer(_LAST_SECONDS, os._exit, [1])
+            timer.daemon = True
+            timer.start()
 
     async def on_tick(self, counter: int) -> bool:
         worker = self._worker

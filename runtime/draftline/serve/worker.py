@@ -7,37 +7,44 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import NamedTuple
 
 from draftline.api.pipeline import Pipeline
 from draftline.api.stream import Stream, follow
-from draftline.engine.results import Chunk, Result
+from draftline.engine.engine import Engine
+from draftline.engine.results import Chunk
 from draftline.engine.sequence import Sequence
+from draftline.serve import limits
 from draftline.serve.errors import ApiError, as_api_error
 from draftline.serve.metrics import Metrics
-from draftline.serve.replies import Json, progress_of
+from draftline.serve.protocols.common import Ending, Round
 
 _log = logging.getLogger(__name__)
+_PROGRESS = ("new_tokens", "rounds", "drafted", "accepted", "decode_seconds")
+"""The statistics that each round carries."""
 
 
-class Round(NamedTuple):
-    chunks: list[Chunk]
-    progress: Json
+Events = asyncio.Queue[Round | Ending | ApiError]
 
 
 @dataclass(eq=False)
 class Job:
+    """One of a request's answers."""
+
     id: str
+    answer: int
     stream: Stream
-    events: asyncio.Queue[Round | Result | ApiError] = field(default_factory=asyncio.Queue)
-    """Rounds, and then one of the others. The context bounds it, so no reader delays the model."""
+    events: Events
+    """Shared by the request's jobs. The context bounds it, so no reader delays the model."""
     arrived: float = field(default_factory=perf_counter)
     cancelled: bool = False
 
 
 class Worker:
-    def __init__(self, pipeline: Pipeline, max_queue: int, metrics: Metrics) -> None:
-        self.healthy = True
+    def __init__(
+        self, pipeline: Pipeline, engine: Engine, max_queue: int, metrics: Metrics
+    ) -> None:
+        self._engine = engine
+        self._answers_probes = True
         self.draining = False
         self._pipeline = pipeline
         self._max_queue = max_queue
@@ -51,7 +58,15 @@ class Worker:
 
     @property
     def load(self) -> int:
-        return self._arriving + len(self._jobs)
+        """In requests."""
+        return self._arriving + len({job.id for job in self._jobs})
+
+    @property
+    def status(self) -> str:
+        began = self._engine.step_began
+        if began is not None and perf_counter() - began > limits.STEP_SECONDS:
+            return "stuck"
+        return "ok" if self._answers_probes else "failed"
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -75,13 +90,11 @@ class Worker:
             with suppress(RuntimeError):  # the loop has closed, so nobody is left to tell
                 loop.call_soon_threadsafe(call, job, *arguments)
 
-        self._jobs[job] = follow(
-            job.stream,
-            on_round=lambda chunks, stats: on_loop(
-                self._deliver, Round(chunks, progress_of(stats))
-            ),
-            on_end=lambda: on_loop(self._ended),
-        )
+        def on_round(chunks: list[Chunk], sequence: Sequence) -> None:
+            progress = {name: getattr(sequence.stats, name) for name in _PROGRESS}
+            on_loop(self._deliver, Round(job.answer, chunks, progress, sequence.scores))
+
+        self._jobs[job] = follow(job.stream, on_round, on_end=lambda: on_loop(self._ended))
 
     def cancel(self, job: Job) -> None:
         job.cancelled = True
@@ -103,7 +116,7 @@ class Worker:
         if event.progress["rounds"] == 1:
             self._metrics.first_token.observe(perf_counter() - job.arrived)
         job.events.put_nowait(event)
-        self.healthy = True
+        self._answers_probes = True
 
     def _ended(self, job: Job) -> None:
         if job not in self._jobs:
@@ -125,7 +138,9 @@ class Worker:
         outcome = "error" if error else "cancelled" if job.cancelled else result.finish_reason
         stats = result.stats
         # A client that is still there for a cancelled answer was cut off by a second signal.
-        job.events.put_nowait(error or (_stopping() if job.cancelled else result))
+        chunks, stop = sequence.answer.chunks, sequence.answer.stops.stopped
+        ending = Ending(job.answer, chunks, result, stop, sequence.scores)
+        job.events.put_nowait(error or (_stopping() if job.cancelled else ending))
         self._metrics.requests.labels(outcome).inc()
         self._metrics.record(stats)
         _log.info(
@@ -139,9 +154,9 @@ class Worker:
             self._probe()
         except BaseException:
             _log.error("the model failed a second time, on a one-token prompt; /health is now 503")
-            self.healthy = False
+            self._answers_probes = False
         else:
-            self.healthy = True
+            self._answers_probes = True
 
     def _probe(self) -> None:
         self._pipeline.generate([0], max_tokens=1)

@@ -9,6 +9,9 @@ from pathlib import Path
 
 PROC = Path("/proc")
 CGROUP = Path("/sys/fs/cgroup")
+CONTAINER_MARKS = (Path("/.dockerenv"), Path("/run/.containerenv"))
+# Such a container sees all of a host that it shares, and one late thread stalls every operator.
+_UNLIMITED_CONTAINER_CORES = 8
 
 
 def usable_cores() -> int:
@@ -21,6 +24,8 @@ def usable_cores() -> int:
         if len(quota) == 2:
             # Rounded down: a throttled thread stalls the others at every operator.
             limits.append(max(1, quota[0] // quota[1]))
+    if limits == [os.cpu_count()] and _in_container():
+        limits.append(_UNLIMITED_CONTAINER_CORES)
     return min(limits)
 
 
@@ -29,8 +34,13 @@ def usable_memory() -> int | None:
     available = re.search(r"MemAvailable:\s*(\d+) kB", read_system_file(PROC / "meminfo"))
     limits = [int(available[1]) * 1024] if available else []
     for folder in _cgroup_folders("memory"):
-        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+        limit = _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+        limits += [max(0, most - _held_by_group(folder)) for most in limit]
     return min(limits, default=None)
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "draftline").expanduser()
 
 
 def processor_name() -> str:
@@ -51,6 +61,20 @@ def installed_version() -> str:
 
 def format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _in_container() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any(map(Path.exists, CONTAINER_MARKS))
+
+
+def _held_by_group(folder: Path) -> int:
+    """Without the cached files, which the kernel gives up."""
+    used = _numbers(folder / "memory.current") + _numbers(folder / "memory.usage_in_bytes")
+    stat = dict(re.findall(r"(\w+) (\d+)", read_system_file(folder / "memory.stat")))
+    files = [
+        stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file")
+    ]
+    return max(0, sum(used) - sum(map(int, files)))
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -22,7 +22,7 @@ def staged_file(output: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    with path.open("rb") as file:
+    with path.open("r+b" if os.name == "nt" else "rb") as file:  # Windows syncs only a writer
         os.fsync(file.fileno())
 
 

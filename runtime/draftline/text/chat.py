@@ -1,6 +1,7 @@
 """Renders a checkpoint's chat template as transformers does, in a sandbox."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -9,9 +10,9 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from draftline.errors import BundleError, PromptError
+from draftline.text import metered
 
 Message = Mapping[str, Any]
 
@@ -22,27 +23,41 @@ class ChatTemplate:
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
         self._special_tokens = special_tokens
 
-    def render(self, messages: Sequence[Message], **variables: object) -> str:
-        for index, message in enumerate(messages):
-            _check_message(index, message)
-        template = self._template
+    def render(self, messages: Sequence[Message], /, **variables: object) -> str:
+        """With `continue_final_message`, the text ends where that message's does."""
+        if variables.pop("continue_final_message", False):
+            return self._render_open_ended(messages, variables)
+        template = self.compiled
+        given = {**self._special_tokens, **self._defaults, **variables, "messages": messages}
         try:
-            return template.render(
-                {**self._special_tokens, **self._defaults, **variables, "messages": messages}
-            )
+            return metered.render(template, given)
         except Exception as error:  # a template is a program, and can fail in any way
             raise PromptError(f"the chat template refused the messages: {error}") from error
 
+    def _render_open_ended(self, messages: Sequence[Message], variables: dict[str, object]) -> str:
+        *earlier, last = messages
+        end, content = secrets.token_hex(), last["content"]
+        marked = (
+            content + end if isinstance(content, str) else [*content, {"type": "text", "text": end}]
+        )
+        variables |= {"add_generation_prompt": False}
+        text, found, _ = self.render(
+            [*earlier, {**last, "content": marked}], **variables
+        ).partition(end)
+        if not found:
+            raise PromptError("the chat template drops the last message, so it can't be continued")
+        return text
+
     @cached_property
-    def _template(self) -> Template:
-        environment = ImmutableSandboxedEnvironment(
+    def compiled(self) -> Template:
+        environment = metered.MeteredEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            return environment.from_string(self.source)
+            return environment.compile_metered(self.source)
         except TemplateSyntaxError as error:
             raise BundleError(f"the chat template fails at line {error.lineno}: {error}") from error
 
@@ -55,13 +70,6 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _check_message(index: int, message: object) -> None:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(f"message {index} needs a 'role', such as 'user'")
-    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-        raise PromptError(f"message {index} needs a 'content' that is a string")
 
 
 def _to_json(value: object, **settings: Any) -> str:

@@ -8,7 +8,10 @@ _CONTEXT_TOKENS = 16
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded after the last whole piece."""
+    """A token's text depends on its neighbours, so each is decoded after the last whole piece.
+
+    tokenizers' DecodeStream can't be flushed, so it loses an answer that ends inside a character.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], context: Sequence[int] = ()) -> None:
         """`context` is text that the tokens continue, which decides on a leading space."""

@@ -1,6 +1,6 @@
 """A bundle's tokenizer, chat template and end tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,27 +10,35 @@ import tokenizers
 from draftline.bundle.folder import Bundle
 from draftline.errors import BundleError, PromptError
 from draftline.text.chat import ChatTemplate, Message
+from draftline.text.special_text import SpecialText
 
 Prompt = str | Sequence[int] | Sequence[Message]
+Fit = Callable[[Sequence[Any], dict[str, Any]], Sequence[Message]]
+"""Suits messages to a template, and may change its variables."""
 
 
 class Tokenizer:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(
+        self, bundle: Bundle, template: str | None = None, *, parse_special: bool = False
+    ) -> None:
+        """`template` replaces the bundle's. `parse_special` lets messages write special tokens."""
         text = bundle.manifest.text
-        path = bundle.folder / text.tokenizer
+        self.source = bundle.read_text(text.tokenizer)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_str(self.source)
         except Exception as error:  # the library raises nothing narrower
-            raise BundleError(f"can't read {path}: {error}") from error
+            raise BundleError(f"can't read {bundle.folder / text.tokenizer}: {error}") from error
         # A tokenizer.json can ask for both, and they would change a prompt silently.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._vocab_size = bundle.manifest.models["target"].vocab_size
         self.end_tokens = frozenset(text.end_tokens)
-        self.template: ChatTemplate | None = None
-        if text.chat_template:
-            source = (bundle.folder / text.chat_template).read_bytes().decode()
-            self.template = ChatTemplate(source, text.special_tokens)
+        self._special = SpecialText(self._tokenizer)
+        self.special_ids = frozenset(self._special.tokens)
+        self._parses_special = parse_special
+        if template is None and text.chat_template:
+            template = bundle.read_text(text.chat_template)
+        self.template = None if template is None else ChatTemplate(template, text.special_tokens)
 
     def encode_prompt(self, prompt: Prompt, *, may_be_empty: bool = False) -> list[int]:
         items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -60,24 +68,53 @@ class Tokenizer:
                 )
         return [int(token) for token in ids]
 
-    def encode_chat(self, messages: Sequence[Message], **variables: object) -> list[int]:
+    def require_template(self) -> ChatTemplate:
         if self.template is None:
             raise PromptError(
                 "this model has no chat template; pass a raw string, or --raw on the command line"
             )
-        # The template prints the special tokens itself.
-        return self.encode(self.template.render(messages, **variables), add_special_tokens=False)
+        return self.template
+
+    def encode_chat(
+        self,
+        messages: Sequence[Any],
+        variables: Mapping[str, Any] | None = None,
+        fit: Fit | None = None,
+    ) -> list[int]:
+        """Only the template, and `fit`, write special tokens."""
+        template = self.require_template()
+        given: Any = [messages, dict(variables or {})]
+        breaker = None if self._parses_special else self._special.choose_breaker(given)
+        safe_messages, safe_variables = self._special.broken(given, breaker) if breaker else given
+        fitted = fit(safe_messages, safe_variables) if fit else safe_messages
+        text = template.render(fitted, **safe_variables)
+        if breaker:
+            return self._special.encode(_checked(text), breaker)
+        return self.encode(text, add_special_tokens=False)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(f"the prompt is not valid Unicode: {error}") from error
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(
+            self._tokenizer.encode(_checked(text), add_special_tokens=add_special_tokens).ids
+        )
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens give no text."""
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], shown: Collection[int] = ()) -> str:
+        """Special tokens give no text, unless they are to be `shown`."""
+        if shown:
+            ids = [token for token in ids if token in shown or token not in self.special_ids]
+        return str(self._tokenizer.decode(ids, skip_special_tokens=not shown))
+
+    def special_ids_in(self, texts: Sequence[str]) -> frozenset[int]:
+        """Of the special tokens that these spell."""
+        tokens = self._special.tokens.items() if texts else ()
+        return frozenset(n for n, token in tokens if any(token.content in text for text in texts))
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"the prompt is not valid Unicode: {error}") from error
+    return text
 
 
 def is_chat(prompt: Prompt) -> bool:

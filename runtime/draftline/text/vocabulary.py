@@ -1,8 +1,7 @@
-"""A bundle's tokens as bytes, which grammars and logprobs need. It is read on first use."""
+"""A bundle's tokens as bytes, which grammars and logprobs need. The table is made on first use."""
 
 from collections.abc import Collection
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import tokenizers
@@ -14,21 +13,33 @@ if TYPE_CHECKING:
 
 
 class Vocabulary:
-    def __init__(self, path: Path, size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer_json: str, size: int, end_tokens: Collection[int]) -> None:
         """`size` is the target's, which can be padded beyond the tokenizer's."""
         self.size = size
         self.end_tokens = end_tokens
-        self._path = path
+        self._json = tokenizer_json
+        self.trie = lru_cache(maxsize=4)(self._make_trie)
 
     def token_bytes(self, token: int) -> bytes:
-        return self.trie.decode_bytes([token])
+        return self._own[0].decode_bytes([token])
+
+    def _make_trie(self, shown: frozenset[int]) -> "LLTokenizer":
+        """Text can match the special tokens that are `shown`, such as a tool call's markers."""
+        trie, printed = self._own
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        table = TokenizerWrapper(_TokenTable(trie, (printed | shown) - set(self.end_tokens)))
+        return LLTokenizer(
+            table, n_vocab=trie.vocab_size, eos_token=sorted(self.end_tokens) or None
+        )
 
     @cached_property
-    def trie(self) -> "LLTokenizer":
+    def _own(self) -> tuple["LLTokenizer", set[int]]:
+        """llguidance's reading, and the added tokens, like <think>, that it takes for special."""
         with needs_extra("serve"):
-            from llguidance import LLTokenizer, TokenizerWrapper
+            from llguidance import LLTokenizer
 
-        tokenizer = tokenizers.Tokenizer.from_file(str(self._path))
+        tokenizer = tokenizers.Tokenizer.from_str(self._json)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         size, ends = max(self.size, tokenizer.get_vocab_size()), sorted(self.end_tokens) or None
@@ -38,13 +49,8 @@ class Vocabulary:
             raise OptionError(
                 f"structured output, tools and logprobs can't use this model's tokenizer: {error}"
             ) from error
-        # llguidance takes added tokens such as <think> for special ones, which no text can match.
         added = tokenizer.get_added_tokens_decoder().items()
-        printed = {token for token, entry in added if not entry.special} - set(self.end_tokens)
-        if not any(map(trie.is_special_token, printed)):
-            return trie
-        table = TokenizerWrapper(_TokenTable(trie, printed))
-        return LLTokenizer(table, n_vocab=size, eos_token=ends)
+        return trie, {token for token, entry in added if not entry.special}
 
 
 class _TokenTable:
@@ -56,7 +62,13 @@ class _TokenTable:
         self.special_token_ids = [t for t in ids if trie.is_special_token(t) and t not in printed]
         self.eos_token_id = trie.eos_token
         self.bos_token_id = None
+        self._special = set(self.special_token_ids)
         self._trie = trie
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._trie.tokenize_bytes(text)
+        """Text that a grammar forces. Where it spells a special token, it is written by letters."""
+        ids = []
+        for token in self._trie.tokenize_bytes(text):
+            letters = self.tokens[token].decode(errors="replace") if token in self._special else ""
+            ids += [t for letter in letters for t in self._trie.tokenize_str(letter)] or [token]
+        return ids

@@ -11,7 +11,6 @@ from draftline.arrays import Floats
 from draftline.backends.cpu.optimum_backend import Cache, OptimumSession
 from draftline.backends.cpu.stock_backend import padded
 from draftline.errors import DeviceError, ExportError
-from draftline.system.machine import usable_cores
 from draftline_export.routes.base import ModelJob
 
 _WIDTHS = (7, 1, 2, 16, 1, 5)
@@ -27,7 +26,7 @@ def check_trace(traced: Path, job: ModelJob, tokens: list[int], expected: Floats
     """`expected` holds transformers' logits for the last of `tokens`."""
     subject, first = f"Optimum's graph of {job.source.name}", len(tokens) - len(expected)
     try:
-        session = OptimumSession(traced, usable_cores())
+        session = OptimumSession(traced, job.threads)
         cache = session.empty_cache()
         for start in range(0, first, _PREFILL_CHUNK):
             _, cache = session.run(cache, start, tokens[start : min(start + _PREFILL_CHUNK, first)])

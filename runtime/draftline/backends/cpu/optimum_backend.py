@@ -7,6 +7,7 @@ import numpy as np
 
 from draftline.arrays import Floats
 from draftline.backends.base import Output, Segment
+from draftline.backends.cpu.mapped_weights import MappedWeights
 from draftline.backends.cpu.session import PREFILL_CHUNK, session_options
 from draftline.backends.cpu.stock_backend import padded
 from draftline.backends.host_logits import HostLogits
@@ -24,11 +25,13 @@ Cache = list[Floats]
 
 
 class OptimumSession:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, weights: MappedWeights | None = None) -> None:
         options = session_options(threads)
         # Every pass has new shapes, so memory kept for the old ones would only pile up.
         options.enable_cpu_mem_arena = False
         with reporting_failures(f"load {path}"):
+            if weights:
+                weights.copy_small_tensors(path, options)
             self._session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._shapes = {value.name: value.shape for value in self._session.get_inputs()}
         self._cache_names = [name for name in self._shapes if name.startswith(CACHE_PREFIX)]
@@ -73,11 +76,15 @@ class OptimumBackend(SlotBackend):
         self.max_context = settings.context_of(model)
         self.max_rows = bundle.manifest.max_draft + 1
         self.page_count = settings.slots
-        self._session = OptimumSession(bundle.folder / model.graphs[GRAPH].file, settings.threads)
+        self._weights = MappedWeights(bundle.folder / model.weights)
+        self._session = OptimumSession(
+            bundle.folder / model.graphs[GRAPH].file, settings.threads, self._weights
+        )
         self._caches = [self._session.empty_cache() for _ in range(self.page_count)]
 
     def close(self) -> None:
         self._caches.clear()
+        self._weights.close()
         self.__dict__.pop("_session", None)
 
     def _run(self, slot: int, segment: Segment) -> Output:
@@ -85,6 +92,7 @@ class OptimumBackend(SlotBackend):
         # A learned table of positions ends with the context. No answer reaches its last row.
         if start + len(tokens) < self.max_context:
             tokens = padded(tokens)
+        self._weights.check()
         logits, self._caches[slot] = self._session.run(self._caches[slot], start, tokens, wanted)
         rows = [HostLogits(row, self._role) for row in logits[0, : len(segment.wanted)]]
         return Output(rows, np.empty((len(segment.tokens), 0), np.float32))

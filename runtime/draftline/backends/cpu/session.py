@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from draftline.arrays import Floats
 from draftline.backends.base import Output
+from draftline.backends.cpu.mapped_weights import MappedWeights
 from draftline.backends.host_logits import HostLogits
 from draftline.backends.onnx_runtime import ort, reporting_failures
 from draftline.bundle.folder import Bundle
@@ -37,7 +38,9 @@ class CpuSession:
         self._role = role
         options = session_options(threads)
         path = bundle.folder / self._model.graphs[graph].file
+        self._weights = MappedWeights(bundle.folder / self._model.weights)
         with reporting_failures(f"load {path}"):
+            self._weights.copy_small_tensors(path, options)
             if library:
                 options.register_custom_ops_library(str(library))
             self._session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -67,6 +70,7 @@ class CpuSession:
             arrays[STATES_IN] = np.concatenate(states, dtype=np.float32)
         logits = np.empty((len(inputs["wanted"]), self._model.vocab_size), np.float32)
         hidden = np.empty((len(inputs["tokens"]), self._model.states_out), np.float32)
+        self._weights.check()
         with reporting_failures(f"run the {self._role} model"):
             for name, array in arrays.items():
                 if name in self._inputs:
@@ -80,3 +84,4 @@ class CpuSession:
     def close(self) -> None:
         self._session = None
         self._bound.clear()
+        self._weights.close()

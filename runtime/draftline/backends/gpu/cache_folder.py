@@ -2,18 +2,18 @@
 
 import hashlib
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
+
+from draftline.system.machine import user_cache
 
 logger = logging.getLogger("draftline")
 
 
 def cache_folder(chosen: Path | None) -> Path:
     """The default is outside the bundle, which may be read-only."""
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return (chosen or Path(caches, "draftline", "engines")).expanduser()
+    return chosen.expanduser() if chosen else user_cache() / "engines"
 
 
 def short_digest(*parts: str) -> str:

@@ -173,7 +173,7 @@ class GpuKernelBackend:
         address = self._address(self._program.logits) + row * self._logits_row.nbytes
         self._stream.download(self._logits_row, address)
         self._stream.synchronize()
-        return self._logits_row.copy()
+        return np.array(self._logits_row)
 
     def _address(self, value: Value | None) -> int:
         return self._buffers.values[value] if value else 0

@@ -1,7 +1,6 @@
-"""Tries a client's grammar in another process. Some schemas overflow llguidance's stack, such as
-a long chain of references, and that would end the service."""
+"""Tries a grammar in another process. Some schemas overflow llguidance's stack, such as
+a long chain of references, and that would end the program."""
 
-import resource
 import subprocess
 import sys
 import threading
@@ -9,7 +8,7 @@ from functools import lru_cache
 
 SECONDS = 10
 _MEMORY_BYTES = 2**30
-# A quarter of what the service's own threads have, as a margin.
+# A quarter of what a program's own threads have, as a margin.
 _STACK_BYTES = 2 * 2**20
 
 
@@ -26,7 +25,7 @@ def compiles_safely(lark: str) -> bool:
         )
     except subprocess.TimeoutExpired:
         return False
-    if trial.returncode > 0:
+    if trial.returncode == 1:  # Python's own failure, which isn't the grammar's
         trial.check_returncode()
     return trial.returncode == 0
 
@@ -35,8 +34,11 @@ def _compile_standard_input() -> None:
     from llguidance import LLMatcher, LLTokenizer
 
     lark = sys.stdin.buffer.read().decode()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    if sys.platform == "linux":  # elsewhere, only the time is bounded
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(
         target=lambda: LLMatcher(LLTokenizer("byte"), lark, log_level=0).compute_bitmask()

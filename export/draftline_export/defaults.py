@@ -1,0 +1,33 @@
+"""A recipe for a model that was given only by its Hub id."""
+
+import re
+from dataclasses import replace
+
+from draftline_export.export import sizes_of
+from draftline_export.recipe import Recipe
+
+# Each shares its targets' tokenizer, and is small enough beside them to pay.
+_DRAFTS = {
+    r"HuggingFaceTB/SmolLM2-1\.7B(-Instruct)?": r"HuggingFaceTB/SmolLM2-135M\1",
+    r"Qwen/Qwen2\.5(-Coder)?-(?:3|7|14|32|72)B(-Instruct)?": r"Qwen/Qwen2.5\1-0.5B\2",
+    r"Qwen/Qwen3-(?:4|8|14|32)B(?:-\w+-2507)?": "Qwen/Qwen3-0.6B",
+    r"meta-llama/Llama-3\.[13]-(?:8|70)B(-Instruct)?": r"meta-llama/Llama-3.2-1B\1",
+    r"google/gemma-3-(?:4|12|27)b-it": "google/gemma-3-270m-it",
+}
+# The rest is for the caches and for other programs.
+_WEIGHTS_SHARE = 0.6
+
+
+def known_draft(target: str) -> str | None:
+    matches = (
+        (re.fullmatch(name, target, re.IGNORECASE), draft) for name, draft in _DRAFTS.items()
+    )
+    return next((match.expand(draft) for match, draft in matches if match), None)
+
+
+def choose_recipe(target: str, memory: int | None) -> Recipe:
+    """In int8 where that fits in `memory`, since it is far closer to the model than int4."""
+    recipe = Recipe(target=target, draft=known_draft(target))
+    _, weights = sizes_of(recipe)
+    fits = memory is None or weights <= _WEIGHTS_SHARE * memory
+    return recipe if fits else replace(recipe, precision="int4")

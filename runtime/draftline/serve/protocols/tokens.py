@@ -1,0 +1,61 @@
+"""/tokenize and /detokenize, in vLLM's form and llama.cpp's at once, and Anthropic's count."""
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from draftline.serve.body import parse_body, parse_object
+from draftline.serve.errors import ApiError
+from draftline.serve.protocols.anthropic import MessagesRequest
+from draftline.serve.protocols.chat import ChatRequest
+from draftline.serve.protocols.common import Json, List, Strict
+
+if TYPE_CHECKING:
+    from draftline.serve.model import ServedModel
+
+
+class TokenizeRequest(Strict):
+    """Or else a chat request."""
+
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    content: str | None = Field(None, description="llama.cpp's prompt")
+    add_special: bool = False
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Strict):
+    tokens: List[int]
+
+
+def tokenize(model: "ServedModel", body: bytes) -> Json:
+    request = parse_body(body, TokenizeRequest)
+    if request.prompt is not None:
+        ids = model.encode_text(request.prompt, "prompt", add_special=request.add_special_tokens)
+    elif request.content is not None:
+        ids = model.encode_text(request.content, "content", add_special=request.add_special)
+    elif "messages" in parse_object(body, "the body"):
+        ids = model.encode(parse_body(body, ChatRequest).ask(model))[0].tokens
+    else:
+        raise ApiError("the body needs a prompt, content or messages", "prompt")
+    tokens = [_with_piece(model, token) for token in ids] if request.with_pieces else ids
+    return {"tokens": tokens, "count": len(ids), "max_model_len": model.pipeline.max_context}
+
+
+def detokenize(model: "ServedModel", body: bytes) -> Json:
+    tokenizer = model.tokenizer
+    ids = tokenizer.check_ids(parse_body(body, DetokenizeRequest).tokens)
+    return dict.fromkeys(("prompt", "content"), tokenizer.decode(ids, tokenizer.special_ids))
+
+
+def count_tokens(model: "ServedModel", body: bytes) -> Json:
+    (prompt,) = model.encode(parse_body(body, MessagesRequest).ask(model))
+    return {"input_tokens": len(prompt.tokens)}
+
+
+def _with_piece(model: "ServedModel", token: int) -> Json:
+    spelling = model.vocabulary.token_bytes(token)
+    try:
+        return {"id": token, "piece": spelling.decode()}
+    except UnicodeDecodeError:
+        return {"id": token, "piece": list(spelling)}
