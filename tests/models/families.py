@@ -72,6 +72,15 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75, **LONG_ROPE},
     },
     "gemma3": {"family": "gemma3_text", **_GEMMA},
+    "granite": {
+        "family": "granite",
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 1.5,
+        "residual_multiplier": 2.2,
+        "logits_scaling": 0.8,
+    },
     "smollm3": {
         "family": "smollm3",
         "pad_token_id": 0,

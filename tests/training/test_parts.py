@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from draftline.bundle.folder import open_bundle
 from draftline.drafters import one_pass, recurrent
@@ -16,6 +17,7 @@ from draftline_export.training.corpus import Corpus
 from draftline_export.training.methods import METHODS, head
 from draftline_export.training.methods.base import Materials, compare
 from draftline_export.training.muon import orthogonalize
+from draftline_export.training.parameters import load_weights, unstack
 from draftline_export.training.request import Request, find_target, split_prompts
 from draftline_export.training.teacher import Teacher
 from models.families import FAMILIES, TOKENS, write_family
@@ -84,6 +86,13 @@ def test_the_exported_head_drafts_what_the_loss_saw(
     assert [depth for depth, _ in drafted] == [0, 1]
     for _, logits in drafted:  # the states were recorded in bfloat16
         assert np.abs(np.array(trained) - logits).max(1).min() < 0.05 * logits.std()
+
+
+def test_scaled_weights_are_saved_as_the_checkpoint_had_them(tmp_path):
+    source = Source(str(write_family(tmp_path, "granite")))
+    model = describe(source)
+    saved = unstack(model, load_weights(model, Checkpoint(source), CPU))
+    torch.testing.assert_close(saved, load_file(tmp_path / "model.safetensors"))
 
 
 def test_held_out_prompts_are_never_trained_on(untrained, prompts):

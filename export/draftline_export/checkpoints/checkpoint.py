@@ -123,6 +123,7 @@ class Checkpoint(TensorReader):
                 piece = file.get_slice(name)[start : min(start + step, shape[0])].astype(np.float32)
             if not np.isfinite(piece).all():
                 raise ExportError(f"{self._source.name}: '{name}' holds NaN or infinity")
+            piece *= tensor.scale
             yield piece
 
 

@@ -1,6 +1,6 @@
 """Names what is to be read from a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,8 @@ class Tensor:
     shape: tuple[int, ...]
     alias: str | None = None
     """Another name that it may be stored under."""
+    scale: float = field(default=1.0, kw_only=True)
+    """Its values are multiplied by this as they are read."""
 
 
 @dataclass(frozen=True)

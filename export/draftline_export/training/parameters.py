@@ -39,7 +39,7 @@ def place(weight: Array, compute: Compute, trained: bool) -> Array:
 def unstack(network: Network, weights: Mapping[str, Array]) -> dict[str, Array]:
     """The checkpoint's tensors, for those of the network's weights that are given."""
     return {
-        part.name: piece
+        part.name: piece / part.scale
         for name, parts in stacks(network)
         if name in weights
         for part, piece in zip(parts, weights[name].split([p.shape[0] for p in parts]), strict=True)

@@ -5,6 +5,7 @@ import re
 from draftline_export.checkpoints.config import Config
 from draftline_export.checkpoints.sources import Source
 from draftline_export.models.families.gemma3 import Gemma3, Gemma3Text
+from draftline_export.models.families.granite import Granite
 from draftline_export.models.families.llama import Llama
 from draftline_export.models.families.mistral import Mistral
 from draftline_export.models.families.phi3 import Phi3
@@ -15,6 +16,7 @@ from draftline_export.models.layers import Architecture
 FAMILIES: dict[str, type[Llama]] = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3Text,
+    "granite": Granite,
     "llama": Llama,
     "mimo": MiMo,
     "ministral": Mistral,
