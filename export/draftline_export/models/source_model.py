@@ -9,7 +9,7 @@ import transformers
 
 from draftline.arrays import Floats
 from draftline.errors import ExportError
-from draftline_export.checkpoints.shards import INDEX, SINGLE_FILE, fetch_shards
+from draftline_export.checkpoints.shards import fetch_shards
 from draftline_export.checkpoints.sources import Source
 from draftline_export.models.families import read_config
 
@@ -33,7 +33,7 @@ def load_source_model(
 def load_model(source: Source, context: int | None = None) -> Any:
     """It runs none of the checkpoint's code, and unpickles nothing."""
     kind = read_config(source).get("model_type", str)
-    shards = [path.name for path in fetch_shards(source)]
+    fetch_shards(source)
     transformers.logging.disable_progress_bar()
     loader = getattr(transformers, _STAND_INS.get(kind, "AutoModelForCausalLM"))
     try:
@@ -41,8 +41,6 @@ def load_model(source: Source, context: int | None = None) -> Any:
             source.folder, trust_remote_code=False
         )
         _follow_long_rope(config, context)
-        if shards != [SINGLE_FILE]:  # transformers would prefer a stray single file
-            config.transformers_weights = INDEX
         model, report = loader.from_pretrained(
             source.folder,
             config=config,
