@@ -14,6 +14,7 @@ from draftline.errors import ExportError
 from draftline.inputs.validation import check_integer
 from draftline.system.machine import usable_cores
 from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.merging import with_adapter
 from draftline_export.checkpoints.shards import list_shards
 from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.text import TextFiles
@@ -97,18 +98,19 @@ def _export(recipe: Recipe, output: Path, progress: Progress, threads: int) -> M
 
 
 def _choose_routes(recipe: Recipe, threads: int) -> list[Route]:
-    def job(role: str, name: str, revision: str | None, precision: str) -> ModelJob:
-        source = Source(name, revision)
+    def job(role: str, given: Source, precision: str, lora: Source | None = None) -> ModelJob:
+        source = with_adapter(given, lora)
         read_config(source)  # its faults explain more than the tokenizer's
         return ModelJob(
             role, source, TextFiles(source), recipe.device, precision, recipe.max_context, threads
         )
 
-    target = job("target", recipe.target, recipe.target_revision, recipe.precision)
+    lora = Source(recipe.lora, recipe.lora_revision) if recipe.lora else None
+    target = job("target", Source(recipe.target, recipe.target_revision), recipe.precision, lora)
     if not recipe.draft:
         return [_choose_route(target)]
     precision = recipe.drafters_precision
-    draft = job("draft", recipe.draft, recipe.draft_revision, precision)
+    draft = job("draft", Source(recipe.draft, recipe.draft_revision), precision)
     target.text.check_pairs_with(draft.text)
     routes = [_choose_route(target), _choose_route(draft)]
     if (share := routes[1].weight_bytes / routes[0].weight_bytes) > _LARGEST_USEFUL_DRAFT:

@@ -23,7 +23,7 @@ MAX_DRAFT = 63
 NO_MTP = "none"
 """As `mtp`, it leaves out the module that a target ships."""
 
-_SOURCES = ("target", "draft", *HEAD_NAMES)
+_SOURCES = ("target", "lora", "draft", *HEAD_NAMES)
 _ANY_CASE = ("device", "precision", "draft_precision")
 _NUMBERS = ("max_context", "max_draft")
 _HINTS = (
@@ -40,6 +40,8 @@ _HINTS = (
 class Recipe:
     target: str
     target_revision: str | None = None
+    lora: str | None = None
+    lora_revision: str | None = None
     draft: str | None = None
     draft_revision: str | None = None
     medusa: str | None = None
@@ -64,7 +66,7 @@ class Recipe:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and value.strip()):
                 raise OptionError(f"{name} must be a non-empty string, not {value!r}")
-        given = {"target": self.target, "draft": self.draft, **self.heads}
+        given = {"target": self.target, "lora": self.lora, "draft": self.draft, **self.heads}
         for name in _SOURCES:
             if getattr(self, f"{name}_revision") is not None and not given.get(name):
                 raise OptionError(f"{name}_revision needs a {name}")

@@ -69,11 +69,19 @@ class Checkpoint(TensorReader):
                     if not index or index.get(name) == path.name:
                         header = file.get_slice(name)
                         stored = _Stored(path, name, tuple(header.get_shape()), header.get_dtype())
-                        self._stored[_TEXT_PREFIX.sub("", name)] = stored
+                        self._stored[text_name(name)] = stored
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: stored.shape for name, stored in self._stored.items()}
+
+    def stored_name(self, name: str) -> str:
+        return self._stored[name].name
+
+    def raw(self, name: str) -> np.ndarray:
+        """Whole, and in the type that it is stored in."""
+        with _open(self._stored[name].path) as file:
+            return np.asarray(file.get_tensor(self.stored_name(name)))
 
     def check_holds(self, tensors: Sequence[Tensor]) -> None:
         """Refuses weights that disagree with their config, before any is converted."""
@@ -125,6 +133,10 @@ class Checkpoint(TensorReader):
                 raise ExportError(f"{self._source.name}: '{name}' holds NaN or infinity")
             piece *= tensor.scale
             yield piece
+
+
+def text_name(name: str) -> str:
+    return _TEXT_PREFIX.sub("", name)
 
 
 @contextmanager

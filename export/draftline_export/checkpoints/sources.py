@@ -13,6 +13,7 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
 from draftline.errors import ExportError
 from draftline.inputs.user_files import read_text
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -24,12 +25,15 @@ SMALL_FILES = [
     "additional_chat_templates/tool_use.jinja",
     "added_tokens.json",
     "model.safetensors.index.json",
+    ADAPTER_CONFIG,
 ]
+_GGUF = "GGUF is never loaded; export the checkpoint that it was made from, and choose --precision"
 _REMEDIES = {
-    "config.json": "give the folder that transformers' save_pretrained wrote; "
-    "for an adapter, merge it into its base model first",
+    "config.json": "give the folder that transformers' save_pretrained wrote",
+    ADAPTER_CONFIG: "give the folder that PEFT's save_pretrained wrote",
+    ADAPTER_WEIGHTS: "a pickled .bin file is never loaded; save the adapter again with PEFT",
     "tokenizer.json": "write it with transformers' AutoTokenizer and save_pretrained",
-    "model.safetensors": "weights in other formats, such as pickled .bin files or GGUF, are never "
+    "model.safetensors": "weights in other formats, such as pickled .bin files, are never "
     "loaded; convert them to safetensors",
 }
 
@@ -45,6 +49,8 @@ class Source:
             if revision:
                 raise ExportError(f"{name} is a local folder, so it has no revision '{revision}'")
             self.name = str(self.folder.resolve())
+        elif name.lower().endswith((".gguf", "-gguf")):
+            raise ExportError(f"{name}: {_GGUF}")
         elif name.startswith((".", "/", "~")) or name.count("/") > 1 or self.folder.exists():
             raise ExportError(f"{name} is not a folder; give a checkpoint's folder or its Hub id")
         else:
@@ -102,6 +108,10 @@ class Source:
 
     def _lacks(self, name: str) -> ExportError:
         remedy = _REMEDIES.get(name, "download the checkpoint again")
+        if name in ("config.json", "model.safetensors") and any(self.folder.glob("*.gguf")):
+            remedy = _GGUF
+        elif name == "model.safetensors" and any(self.folder.glob("model-*-of-*.safetensors")):
+            remedy = "its shards need model.safetensors.index.json, so download that too"
         return ExportError(f"{self.name} has no {name}; {remedy}")
 
     @contextmanager
