@@ -15,7 +15,8 @@ import draftline
 from draftline.backends.cpu.kernel_backend import KernelBackend
 from draftline.backends.cpu.session import CpuSession
 from draftline.bundle.folder import describe_file
-from support.bundles import STORY
+from support.bundles import STORY, export
+from support.tiny import write_checkpoint
 
 PROMPT = STORY[0]["content"]
 COLOUR = re.compile(r"\033\[\d+m")
@@ -201,3 +202,10 @@ def test_check_fails_when_speculation_changes_the_ids(cli, bundle, monkeypatch):
     status, out, _ = cli("check", bundle, "--no-source")
     assert status == 1
     assert "FAILED  speculation against plain decoding, greedy" in out
+
+
+def test_check_warns_about_a_drafter_that_is_never_right(cli, bundle, tiny_target, tmp_path):
+    useless = export(tmp_path / "useless", tiny_target, write_checkpoint(tmp_path / "d", seed=5))
+    for checked, warns in ((bundle, False), (useless, True)):
+        status, out, _ = cli("check", checked, "--no-source")
+        assert status == 0 and "the drafter 'model'" in out and ("warning" in out) == warns

@@ -50,6 +50,12 @@ BAD_REQUESTS = [
     (ask(tools=[TOOL, TOOL]), "tools", "same name"),
     (ask(tool_choice=TOOL), "tool_choice", "not in tools"),
     (ask(stop=["x"] * (limits.STOPS + 1)), "stop", str(limits.STOPS)),
+    (ask(stop="x" * (limits.STOP_CHARACTERS + 1)), "stop", str(limits.STOP_CHARACTERS)),
+    (ask(messages=ask()["messages"] * (limits.MESSAGES + 1)), "messages", str(limits.MESSAGES)),
+    (ask(tools=[TOOL] * 257), "tools", "at most 256 tools"),
+    (ask(prediction={"type": "content", "content": "1" * 10**6}), "prediction", "2048"),
+    (ask(messages=[{"role": "assistant", "tool_calls": [TOOL] * 9999}]), "messages", "characters"),
+    (ask(chat_template_kwargs={"preamble": "1" * 10**6}), "chat_template_kwargs", "characters"),
     (ask("1" * 3000), "messages", "3017 tokens"),
     (ask("1" * 4_000_000), "messages", "2048 tokens"),
     (ask(response_format={"type": "json_schema"}), "response_format.json_schema", "missing"),
@@ -86,6 +92,12 @@ BAD_BODIES = [
 @pytest.mark.parametrize(("body", "cause"), BAD_BODIES, ids=[row[1] for row in BAD_BODIES])
 def test_a_bad_body_gets_a_400(server, body, cause):
     assert cause in refusal(server.send(body, COMPLETIONS))["message"]
+
+
+def test_tool_results_count_as_messages(server):
+    results = [{"type": "tool_result"}] * (limits.MESSAGES + 1)
+    response = server.send(ask(results), "/v1/messages")
+    assert response.status == 400 and b"counting each tool's result" in response.body
 
 
 def test_a_body_at_the_limits_is_served(server):

@@ -7,7 +7,13 @@ from importlib.util import find_spec
 from draftline.api.loading import Loaded
 from draftline.bundle.folder import open_bundle
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
-from draftline.cli.findings import Finding, check_references, check_source, check_speculation
+from draftline.cli.findings import (
+    Finding,
+    check_drafters,
+    check_references,
+    check_source,
+    check_speculation,
+)
 from draftline.cli.hub import find_bundle
 from draftline.errors import DraftlineError, needs_extra
 
@@ -42,6 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _findings(loaded: Loaded, arguments: argparse.Namespace) -> Iterator[Finding]:
     yield from check_references(loaded)
     yield from check_speculation(loaded)
+    yield from check_drafters(loaded)
     if arguments.no_source:
         return
     if not arguments.source and not (find_spec("torch") and find_spec("transformers")):

@@ -33,6 +33,7 @@ _SAMPLINGS = {
     "greedy": Options(max_tokens=64),
     "seeded": Options(max_tokens=64, temperature=0.8, seed=7),
 }
+_LEAST_ACCEPTANCE = 0.05
 _FIXED_LENGTH = 4
 # A GPU's kernels differ by a pass's width. This is eight of float16's steps at a logit of 32.
 _GPU_ROUNDING = 0.25
@@ -84,6 +85,21 @@ def check_speculation(loaded: Loaded) -> Iterator[Finding]:
                 f"and rounding on a GPU explains up to {_GPU_ROUNDING}"
             )
         yield Finding(f"speculation against plain decoding, {label}", passed, detail)
+
+
+def check_drafters(loaded: Loaded) -> Iterator[Finding]:
+    """A misread head leaves the text right, so only its acceptance shows the fault."""
+    prompts = [_encode(loaded, text) for text in _PROMPTS]
+    for name in loaded.pipeline.drafters:
+        results = loaded.pipeline.generate_many(
+            prompts, drafter=name, draft_length=1, max_tokens=32
+        )
+        drafted = sum(result.stats.drafted for result in results)
+        accepted = sum(result.stats.accepted for result in results)
+        detail = f"{accepted} of {drafted} first drafts were accepted"
+        if name != "lookup" and accepted < _LEAST_ACCEPTANCE * drafted:
+            detail += "; warning: so few suggest that it was made for another target, or misread"
+        yield Finding(f"the drafter '{name}'", True, detail)
 
 
 def check_source(loaded: Loaded, source_logits: Callable[[list[int]], Floats]) -> Finding:

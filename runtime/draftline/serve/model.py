@@ -16,6 +16,7 @@ from draftline.text.tokenizer import Prompt
 _log = logging.getLogger(__name__)
 # Far above any text's average. It spares the tokenizer megabytes that could never fit.
 _CHARACTERS_PER_TOKEN = 64
+_WRITTEN_KEYS = ("content", "name", "reasoning", "reasoning_content", "tool_calls")
 
 
 class ServedModel:
@@ -55,6 +56,7 @@ class ServedModel:
             message = f"a request can have {limits.ANSWERS} answers, counting n for each prompt"
             raise ApiError(message, ask.param)
         self._check_characters(len(ask.options.prediction or ""), "prediction")
+        self._check_characters(len(str(ask.options.chat_template_kwargs)), "chat_template_kwargs")
         for prompt in ask.prompts:
             self._check_characters(_characters(prompt), ask.param)
         return [
@@ -88,4 +90,5 @@ class ServedModel:
 def _characters(prompt: Prompt) -> int:
     if isinstance(prompt, str):
         return len(prompt)
-    return sum(len(each["content"]) for each in prompt if isinstance(each, Mapping))
+    messages = (each for each in prompt if isinstance(each, Mapping))
+    return sum(len(str(each.get(key) or "")) for each in messages for key in _WRITTEN_KEYS)

@@ -4,11 +4,13 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from draftline.api.prompts import EncodedPrompt
+from draftline.conversation.tools import MOST_TOOLS
 from draftline.inputs.options import Options
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
@@ -102,7 +104,7 @@ class MessagesRequest(Question):
     top_k: int | None = None
     top_p: float = 1.0
     stop_sequences: Stops = Field([])
-    tools: List[AnthropicTool] = Field([])
+    tools: List[AnthropicTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -111,7 +113,10 @@ class MessagesRequest(Question):
 
     def ask(self, model: "ServedModel") -> Ask:
         self.refuse_any_of(_UNSUPPORTED)
-        messages = [m for index, turn in enumerate(self.messages) for m in _messages(turn, index)]
+        every = (m for index, turn in enumerate(self.messages) for m in _messages(turn, index))
+        if len(messages := list(islice(every, limits.MESSAGES + 1))) > limits.MESSAGES:
+            problem = f"there can be {limits.MESSAGES} messages, counting each tool's result as one"
+            raise ApiError(problem, "messages")
         if system := self._system_text():
             messages.insert(0, {"role": "system", "content": system})
         effort, choice = self.output_config.effort, self.tool_choice

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from draftline.api.prompts import EncodedPrompt
+from draftline.conversation.tools import MOST_TOOLS
 from draftline.inputs.options import Options
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
@@ -53,7 +54,7 @@ class ResponsesTool(Strict):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    tools: List["ResponsesTool"] = Field([])
+    tools: List["ResponsesTool"] = Field([], max_length=MOST_TOOLS)
 
 
 class NamedChoice(Strict):
@@ -83,7 +84,7 @@ class ResponsesRequest(Question):
     temperature: float = 1.0
     top_p: float = 1.0
     seed: int | None = None
-    tools: List[ResponsesTool] = Field([])
+    tools: List[ResponsesTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
