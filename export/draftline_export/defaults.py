@@ -6,13 +6,15 @@ from dataclasses import replace
 from draftline_export.export import sizes_of
 from draftline_export.recipe import Recipe
 
-# Each shares its targets' tokenizer, and is small enough beside them to pay.
+# Each is small enough beside its targets to pay.
 _DRAFTS = {
     r"HuggingFaceTB/SmolLM2-1\.7B(-Instruct)?": r"HuggingFaceTB/SmolLM2-135M\1",
     r"Qwen/Qwen2\.5(-Coder)?-(?:3|7|14|32|72)B(-Instruct)?": r"Qwen/Qwen2.5\1-0.5B\2",
     r"Qwen/Qwen3-(?:4|8|14|32)B(?:-\w+-2507)?": "Qwen/Qwen3-0.6B",
     r"meta-llama/Llama-3\.[13]-(?:8|70)B(-Instruct)?": r"meta-llama/Llama-3.2-1B\1",
     r"google/gemma-3-(?:4|12|27)b-it": "google/gemma-3-270m-it",
+    r"HuggingFaceTB/SmolLM3-3B": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    r"ibm-granite/granite-3\.3-2b-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 # The rest is for the caches and for other programs.
 _WEIGHTS_SHARE = 0.6

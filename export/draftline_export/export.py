@@ -81,7 +81,10 @@ def _export(recipe: Recipe, output: Path, progress: Progress, threads: int) -> M
                 models |= head.write(context, folder, progress)
             if heads:
                 models["target"] = head_target.tapped(folder, models)
-            text = target.job.text.write(folder)
+            target.job.text.name_unapplied_settings()
+            text, draft_text = target.job.text.write(folder), None
+            if not target.job.text.shares_ids_with(last := routes[-1].job.text):
+                draft_text = last.write(folder, "draft.")
             paths = progress.track(sorted(folder.iterdir()), description="checksums")
             files = {path.name: describe_file(path) for path in paths}
         manifest = Manifest(
@@ -92,6 +95,7 @@ def _export(recipe: Recipe, output: Path, progress: Progress, threads: int) -> M
             text=text,
             models=models,
             files=files,
+            draft_text=draft_text,
         )
         (folder / MANIFEST_NAME).write_text(manifest.to_json())
     return manifest
@@ -111,7 +115,9 @@ def _choose_routes(recipe: Recipe, threads: int) -> list[Route]:
         return [_choose_route(target)]
     precision = recipe.drafters_precision
     draft = job("draft", Source(recipe.draft, recipe.draft_revision), precision)
-    target.text.check_pairs_with(draft.text)
+    if not target.text.shares_ids_with(draft.text):
+        target.text.check_can_be_translated()
+        draft.text.check_can_be_translated()
     routes = [_choose_route(target), _choose_route(draft)]
     if (share := routes[1].weight_bytes / routes[0].weight_bytes) > _LARGEST_USEFUL_DRAFT:
         logger.warning(

@@ -5,6 +5,7 @@ import pickle
 import shutil
 
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import save_file
 
@@ -175,12 +176,11 @@ def test_tables_padded_to_different_sizes(padded, precision, tiny_target, tiny_d
         assert pipeline.generate(SHORT, drafter="model", **options).stats.accepted > 0
 
 
-def test_tokenizers_are_compared_before_any_weights_are_read(checkpoint, tiny_target, refusal):
-    path = checkpoint / "tokenizer.json"
-    path.write_text(path.read_text().replace("<pad>", "<think>"))
+def test_a_tokenizer_that_cant_be_translated_is_refused_early(checkpoint, tiny_target, refusal):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+    words.save(str(checkpoint / "tokenizer.json"))
     (checkpoint / "model.safetensors").unlink()
-    message = refusal("--target", tiny_target, "--draft", checkpoint)
-    assert f"id 0 is '<pad>' in {tiny_target} and '<think>' in {checkpoint}" in message
+    assert "has a WordLevel one" in refusal("--target", tiny_target, "--draft", checkpoint)
 
 
 def test_only_a_large_draft_gets_a_warning(tiny_target, tiny_draft, tmp_path, caplog):

@@ -42,23 +42,26 @@ class TextFiles:
         self._tokens = {index: token for token, index in self.tokenizer.get_vocab().items()}
         self.end_tokens = self._find_end_tokens()
 
-    def check_pairs_with(self, draft: "TextFiles") -> None:
+    def shares_ids_with(self, draft: "TextFiles") -> bool:
         """Ids that only one of the two defines are harmless: the draft never gets them right."""
-        for index in sorted(self._tokens.keys() & draft._tokens.keys()):
-            if self._tokens[index] != draft._tokens[index]:
-                raise ExportError(
-                    f"the tokenizers differ: id {index} is {self._tokens[index]!r} in "
-                    f"{self._source.name} and {draft._tokens[index]!r} in {draft._source.name}; "
-                    "choose a draft from the target's family"
-                )
+        both = self._tokens.keys() & draft._tokens.keys()
+        return all(self._tokens[index] == draft._tokens[index] for index in both)
 
-    def write(self, folder: Path) -> TextInfo:
-        self._name_unapplied_settings()
-        (folder / _TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
+    def check_can_be_translated(self) -> None:
+        if (kind := type(self.tokenizer.model).__name__) != "BPE":
+            raise ExportError(
+                f"the tokenizers differ, and {self._source.name} has a {kind} one, where only BPE "
+                "can be translated; choose a draft from the target's family"
+            )
+
+    def write(self, folder: Path, prefix: str = "") -> TextInfo:
+        tokenizer, template = prefix + _TOKENIZER, prefix + _TEMPLATE
+        (folder / tokenizer).write_bytes(self.tokenizer.to_str().encode())
         if self._template:
-            (folder / _TEMPLATE).write_bytes(self._template.encode())
-        template = _TEMPLATE if self._template else None
-        return TextInfo(_TOKENIZER, template, self._special, self.end_tokens)
+            (folder / template).write_bytes(self._template.encode())
+        return TextInfo(
+            tokenizer, template if self._template else None, self._special, self.end_tokens
+        )
 
     def _find_template(self, settings: dict[str, Any]) -> str | None:
         processor = self._source.read_json("chat_template.json", required=False)
@@ -79,7 +82,7 @@ class TextFiles:
         first, second = (text.removesuffix("\n") for text in (for_tools, default))
         return "{% if tools +%}" + first + "{%+ else +%}" + second + "{%+ endif %}"
 
-    def _name_unapplied_settings(self) -> None:
+    def name_unapplied_settings(self) -> None:
         for file, harmless in _UNAPPLIED.items():
             stated = self._source.read_json(file, required=False)
             if names := [n for n in harmless if stated.get(n) and stated[n] != harmless[n]]:

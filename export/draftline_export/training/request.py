@@ -113,6 +113,10 @@ def find_draft(request: Request, bundle: Bundle) -> Source | None:
             f"{request.bundle} has no draft model to distill; export it with --draft, "
             "or train a head"
         )
+    if bundle.manifest.draft_text:
+        raise TrainingError(
+            "distill needs a draft with the target's tokenizer; train a head instead"
+        )
     return _find_source("draft", bundle.manifest.models["draft"], request.draft)
 
 

@@ -98,12 +98,15 @@ class Manifest:
     models: dict[str, ModelInfo]
     """By role: "target", and optionally "draft" and heads."""
     files: dict[str, FileInfo]
+    draft_text: TextInfo | None = None
+    """Only where the draft has another tokenizer than the target's."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"
 
     def named_files(self) -> set[str]:
-        names = {self.text.tokenizer, self.text.chat_template}
+        texts = filter(None, (self.text, self.draft_text))
+        names = {name for text in texts for name in (text.tokenizer, text.chat_template)}
         for model in self.models.values():
             names |= model.files()
         return {name for name in names if name is not None}

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("recipe", nargs="?", type=Path, metavar="RECIPE.toml", help="flags override its keys")
     add("-o", "--output", type=Path, required=True, metavar="BUNDLE", help="the folder to write")
     add("--target", metavar="ID_OR_DIR", help="the model whose text you want")
-    add("--draft", metavar="ID_OR_DIR", help="a small model with the same tokenizer")
+    add("--draft", metavar="ID_OR_DIR", help="a small model; best with the same tokenizer")
     add("--lora", metavar="ID_OR_DIR", help="a PEFT adapter to merge into the target")
     add("--target-revision", metavar="REV", help="a branch, tag or commit on the Hub")
     add("--draft-revision", metavar="REV")

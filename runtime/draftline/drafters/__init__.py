@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from draftline.backends.base import Backend
 from draftline.bundle.folder import Bundle
 from draftline.bundle.head_format import MARKOV, PARALLEL, RECURRENT, markov_role
+from draftline.drafters.foreign import ForeignDrafter
 from draftline.drafters.head import HeadGraph
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.drafters.one_pass import BlockDrafter, ParallelDrafter
 from draftline.drafters.recurrent import RecurrentDrafter
 from draftline.planning.drafter import Drafter
+from draftline.text.translation import Translation
 
 
 def create_drafters(bundle: Bundle, backends: Mapping[str, Backend]) -> list[Drafter]:
@@ -23,7 +25,9 @@ def create_drafters(bundle: Bundle, backends: Mapping[str, Backend]) -> list[Dra
     }
     drafters: list[Drafter] = [LookupDrafter()]
     for role in sorted(models, key=lambda role: files[models[role].weights].bytes):
-        if role == "draft":
+        if role == "draft" and (text := bundle.manifest.draft_text):
+            drafters.append(ForeignDrafter(backends[role], Translation(bundle, text)))
+        elif role == "draft":
             drafters.append(ModelDrafter(backends[role]))
         elif (head := heads.get(role)) and head.info.kind != MARKOV:
             if head.info.kind == PARALLEL:

@@ -38,7 +38,7 @@ class CachedSession(Session):
         cached = (
             self._cache.length if self._is_open else self._pool.cached_length(self._text_keys())
         )
-        return max(0, self._target.length - self._held_back - cached)
+        return max(0, self._known_length() - self._held_back - cached)
 
     def catch_up(self) -> Steps:
         if self.reserve() and (count := min(self.lag(), self._backend.prefill_chunk)):
@@ -50,6 +50,9 @@ class CachedSession(Session):
     def close(self) -> None:
         if self._is_open:
             self._cache.release()
+
+    def _known_length(self) -> int:
+        return self._target.length
 
     def _has_room(self, rows: int) -> bool:
         """For so many rows after the root's."""
@@ -67,6 +70,11 @@ class CachedSession(Session):
 
     def _keys(self, start: int, end: int) -> Keys:
         return self._tokens[start:end]
+
+    def _embeddable(self, tokens: list[int]) -> list[int]:
+        """An id can lie past the draft's table, as a padded target's can. Any stand-in will do."""
+        size = self._backend.vocab_size
+        return [token if token < size else 0 for token in tokens]
 
     @abstractmethod
     def _inputs(self, start: int, end: int) -> tuple[list[int], Floats | None]:

@@ -91,8 +91,3 @@ class ModelSession(CachedSession):
 
     def _inputs(self, start: int, end: int) -> tuple[list[int], None]:
         return self._embeddable(self._tokens[start:end]), None
-
-    def _embeddable(self, tokens: list[int]) -> list[int]:
-        """A target's table can be padded further than its draft's. Any stand-in will do there."""
-        size = self._backend.vocab_size
-        return [token if token < size else 0 for token in tokens]

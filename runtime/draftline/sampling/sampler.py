@@ -82,6 +82,12 @@ class Sampler:
         known = (ids < self._vocab_size) & (scores > -np.inf)
         return ids[known], scores[known]
 
+    def with_noise(self, scores: Floats, ids: Ids, sequence: Sequence[int]) -> Floats:
+        """Plus the noise that the target will add to these ids, if it adds any."""
+        if not self.temperature or self.uses_rejection:
+            return scores
+        return scores + self.temperature * self._noise(sequence, ids)
+
     def distribution(
         self, logits: Logits, sequence: Sequence[int], *, drafted: bool = False
     ) -> Floats:

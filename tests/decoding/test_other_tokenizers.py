@@ -1,0 +1,81 @@
+"""A draft with another tokenizer than the target's."""
+
+import json
+import shutil
+
+import pytest
+
+import draftline
+from draftline.bundle.folder import open_bundle
+from draftline.text.translation import Translation
+from models.test_text import sentencepiece
+from support.bundles import STORY, export, open_parts
+from support.tiny import edit_json, write_checkpoint
+
+TEXTS = ["the sea 🙂👩‍🚀 日本語", "def f():\n    if a:\n\t\treturn  1\n", " é", "a" * 100]
+TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]"
+MODES = [
+    {"drafter": "model", "draft_length": 4},
+    {"drafter": "model"},
+    {"drafter": "auto", "draft_length": 15},
+    {"drafter": "auto"},
+]
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory, tiny_target):
+    """A SentencePiece draft that adds BOS and has a short context, for a byte-level target."""
+    folder = tmp_path_factory.mktemp("foreign")
+    draft = write_checkpoint(folder / "draft", seed=3, max_position_embeddings=160)
+    sentencepiece("prepend").save(str(draft / "tokenizer.json"))
+    edit_json(draft / "tokenizer_config.json", chat_template=TEMPLATE)
+    return export(folder / "bundle", tiny_target, draft)
+
+
+@pytest.mark.parametrize("kernels", ["", "stock"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "seed": 2}])
+def test_ids_equal_plain_even_past_the_drafts_context(bundle, monkeypatch, kernels, sampling):
+    monkeypatch.setenv("DRAFTLINE_KERNELS", kernels)
+    prompts, options = [STORY, *TEXTS], {"max_tokens": 180, **sampling}
+    with draftline.load(bundle, threads=1, cache_slots=2) as pipeline:
+        plain = [r.token_ids for r in pipeline.generate_many(prompts, drafter="none", **options)]
+        for mode in MODES:
+            results = pipeline.generate_many(prompts, **mode, **options)
+            assert [result.token_ids for result in results] == plain
+            assert "draft_length" not in mode or results[0].stats.drafted_by_drafter["model"] > 20
+
+
+def test_the_draft_reads_the_same_text_in_its_own_template_with_one_bos(bundle):
+    opened = open_bundle(bundle)
+    draft, parts = Translation(opened, opened.manifest.draft_text).draft, open_parts(bundle)
+    cases = {f"<s>{text}": text for text in TEXTS}
+    cases[f"<s>[user]{STORY[0]['content']}</s>[assistant]"] = STORY
+    with parts.pipeline as pipeline:
+        for expected, prompt in cases.items():
+            session = parts.engine.drafters["model"].open(pipeline.tokenize(prompt), None)
+            read = b"".join(map(draft.bytes_of, session._tokens)) + session._last_word
+            assert read.decode() == expected
+
+
+def test_the_target_under_other_ids_is_still_right_late_in_a_long_answer(tmp_path):
+    """The draft is the target with a token renamed. With no merges, any text has one spelling."""
+    target = write_checkpoint(tmp_path / "target", vocab_size=259, max_position_embeddings=1024)
+    tokenizer = json.loads((target / "tokenizer.json").read_text())
+    vocabulary = {text: n for text, n in tokenizer["model"]["vocab"].items() if n < 259}
+    tokenizer["model"] |= {"vocab": vocabulary, "merges": []}
+    (target / "tokenizer.json").write_text(json.dumps(tokenizer))
+    draft = shutil.copytree(target, tmp_path / "draft")
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer).replace("<pad>", "<unk>"))
+    unspelled = {0: -100, 1: -100}
+    with draftline.load(export(tmp_path / "bundle", target, draft), threads=1) as pipeline:
+        options = {"drafter": "model", "draft_length": 3, "logit_bias": unspelled}
+        sources = [chunk.source for chunk in pipeline.stream("the sea", max_tokens=500, **options)]
+    assert min(sources[:100].count("model"), sources[-100:].count("model")) > 60
+
+
+def test_distill_refuses_it(bundle, cli, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(map(str, range(200))))
+    status, _, err = cli(
+        "train", "distill", bundle, "--prompts", tmp_path / "prompts.txt", "--minutes", 1
+    )
+    assert status == 1 and "the target's tokenizer" in err
