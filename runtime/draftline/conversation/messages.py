@@ -67,7 +67,8 @@ def fit_messages(traits: Traits, messages: Sequence[_Entry], variables: _Entry) 
     """It takes `tools` out of the variables if the template wouldn't list them."""
     fitted: list[_Entry] = []
     ends_with_moved = False
-    takes_first = traits.takes_system and (messages[-1]["role"] != "tool" or traits.keeps_system)
+    speakers = [message["role"] for message in messages if message["role"] != "system"]
+    takes_first = traits.takes_system and (speakers[-1:] != ["tool"] or traits.keeps_system)
     for message in _with_tools(traits, _with_call_names(messages), variables):
         role = message["role"]
         is_leading = all(m["role"] == "system" for m in fitted[:1] + fitted[-1:])
