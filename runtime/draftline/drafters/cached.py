@@ -1,7 +1,5 @@
 """The part of a draft session that keeps a cache in step with the target's."""
 
-from abc import abstractmethod
-
 from draftline.arrays import Floats
 from draftline.backends.base import Segment
 from draftline.cache.pages import Keys
@@ -76,6 +74,6 @@ class CachedSession(Session):
         size = self._backend.vocab_size
         return [token if token < size else 0 for token in tokens]
 
-    @abstractmethod
     def _inputs(self, start: int, end: int) -> tuple[list[int], Floats | None]:
         """The tokens and the states of these rows of the cache."""
+        return self._embeddable(self._tokens[start:end]), None

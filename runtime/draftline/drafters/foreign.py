@@ -156,6 +156,3 @@ class ForeignSession(CachedSession):
 
     def _known_length(self) -> int:
         return len(self._tokens) - 1
-
-    def _inputs(self, start: int, end: int) -> tuple[list[int], None]:
-        return self._embeddable(self._tokens[start:end]), None

@@ -88,6 +88,3 @@ class ModelSession(CachedSession):
             written = self._tokens[self._cache.length : -1]
             self._cache.extend(written[: shared_length(self._trunk, written)])
             self._trunk = []
-
-    def _inputs(self, start: int, end: int) -> tuple[list[int], None]:
-        return self._embeddable(self._tokens[start:end]), None
