@@ -34,8 +34,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   set_source_files_properties(cpu/avx512.c PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512vnni;-mfma")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
-  target_sources(draftline_kernels PRIVATE cpu/neon.c)
-  set_source_files_properties(cpu/neon.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+  # GCC's early scheduler hoists loads until the sums no longer fit in the registers.
+  set(arm_options $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  target_sources(draftline_kernels PRIVATE cpu/neon.c cpu/neon_i8mm.c)
+  set_source_files_properties(cpu/neon.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod;${arm_options}")
+  set_source_files_properties(cpu/neon_i8mm.c PROPERTIES
+    COMPILE_OPTIONS "-march=armv8.2-a+dotprod+i8mm;${arm_options}")
 endif()
 
 install(TARGETS draftline_kernels LIBRARY DESTINATION draftline)

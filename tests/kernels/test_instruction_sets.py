@@ -59,7 +59,7 @@ def test_native_sets_equal_the_reference_under_address_sanitizer(native):
 def test_neon_gives_the_same_bits_as_x86(native, tmp_path):
     cross = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
     digests = self_test(tmp_path, "aarch64-linux-gnu-gcc", "-O3", *cross, emulator="qemu-aarch64")
-    assert digests == {"neon-dotprod": native["portable"], "portable": native["portable"]}
+    assert digests == dict.fromkeys(("neon-i8mm", "neon-dotprod", "portable"), native["portable"])
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

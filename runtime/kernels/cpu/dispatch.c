@@ -5,7 +5,7 @@
 #include <sys/auxv.h>
 #endif
 
-extern const InstructionSet portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const InstructionSet portable_kernels, avx2_kernels, avx512_kernels, neon_kernels, neon_i8mm_kernels;
 
 static int64_t selected_rank;
 
@@ -19,7 +19,9 @@ const InstructionSet *find_instruction_set(int64_t rank) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         usable[count++] = &avx2_kernels;
 #elif defined(__aarch64__) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = &neon_kernels;
+    const bool has_dots = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    if (has_dots && getauxval(AT_HWCAP2) & HWCAP2_I8MM) usable[count++] = &neon_i8mm_kernels;
+    if (has_dots) usable[count++] = &neon_kernels;
 #endif
     usable[count++] = &portable_kernels;
     return rank >= 0 && rank < count ? usable[rank] : NULL;

@@ -27,6 +27,14 @@ enum {
     QUERY_TILE = 4,
 };
 
+/* Arm multiplies signed bytes, so there each packed level has its top bit flipped. */
+#ifdef __aarch64__
+enum { SIGNED_LEVELS = true };
+#else
+enum { SIGNED_LEVELS = false };
+#endif
+INLINE uint32_t flipped_bits(int bits) { return !SIGNED_LEVELS ? 0 : bits == 8 ? 0x80808080 : 0x88888888; }
+
 /* A packed matrix is one sequential stream: panels, each a run of blocks, each its scales and steps.
  * A gated matrix has two stacked halves, and a panel holds 16 gate and 16 up outputs. */
 typedef struct {
@@ -50,7 +58,7 @@ typedef struct {
     float scale;
     int32_t offset; /* cancels the weights' zero point */
     union {
-        int8_t narrow[MAX_BLOCK];
+        _Alignas(16) int8_t narrow[MAX_BLOCK];
         int16_t wide[MAX_BLOCK]; /* for an instruction set that multiplies 16-bit values */
     };
 } Activations;

@@ -29,7 +29,7 @@ INLINE void transpose(const uint8_t **lanes, int64_t offset, bool nibbles, uint8
     Words in[4];
     UNROLL for (int lane = 0; lane < 4; lane++) {
         memcpy(in + lane, lanes[lane] + offset, sizeof(Words));
-        if (nibbles) in[lane] = interleave_nibbles(in[lane]);
+        in[lane] = (nibbles ? interleave_nibbles(in[lane]) : in[lane]) ^ flipped_bits(nibbles ? 4 : 8);
     }
     const Words low01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), high01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
     const Words low23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), high23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);

@@ -29,7 +29,7 @@ static void multiply_rows(const uint8_t *block, const Activations *x, int rows, 
             int32_t dot = x[row].offset;
             for (int step = 0; step < steps; step++)
                 for (int i = 0; i < 4; i++) {
-                    const uint8_t byte = block[SCALES + step * STEP + 4 * lane + i];
+                    const uint8_t byte = block[SCALES + step * STEP + 4 * lane + i] ^ flipped_bits(bits);
                     const int8_t *inputs = x[row].narrow + step * 32 / bits + i;
                     dot += bits == 8 ? byte * inputs[0] : (byte & 15) * inputs[0] + (byte >> 4) * inputs[4];
                 }

@@ -1,0 +1,79 @@
+/* What the two sets for Arm share: the vector type, and the product on the dot product extension. */
+#include <arm_neon.h>
+
+#include "kernels.h"
+
+enum { LANES = 4, MAX_ROWS = 8, WIDEN_INT8 = false, RUN = 16 /* inputs in one vector */ };
+typedef float32x4_t Floats;
+
+INLINE Floats splat(float x) { return vdupq_n_f32(x); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats load_halves(const uint16_t *source) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
+INLINE void store_halves(uint16_t *target, Floats x) { vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
+/* Of four outputs, for the n-th four inputs of a run. A nibble is left in its byte's upper half, 16 times too large. */
+INLINE int8x16_t load_weights(const uint8_t *run, const int n, const int bits) {
+    const uint8x16_t levels = vld1q_u8(run + n * bits / 8 * STEP);
+    return vreinterpretq_s8_u8(bits == 8 ? levels : n % 2 ? vandq_u8(levels, vdupq_n_u8(0xF0)) : vshlq_n_u8(levels, 4));
+}
+
+INLINE Floats load_scales(const uint8_t *block, int output) {
+    return vreinterpretq_f32_u32(vshll_n_u16(vreinterpret_u16_u8(vld1_u8(block + 2 * output)), 16));
+}
+
+/* For eight outputs of one row. */
+INLINE void accumulate(const int32x4_t dots[2], const Floats scales[2], const Activations *x, const int bits, float *sums) {
+    const float32x2_t row_scale = vld1_f32(&x->scale);
+    Floats results[2];
+    UNROLL for (int v = 0; v < 2; v++) {
+        const Floats exact = bits == 8 ? vcvtq_f32_s32(dots[v]) : vcvtq_n_f32_s32(dots[v], 4);
+        results[v] = fused(exact, vmulq_lane_f32(scales[v], row_scale, 0), vld1q_f32(sums + v * LANES));
+    }
+    UNROLL for (int v = 0; v < 2; v++) vst1q_f32(sums + v * LANES, results[v]);
+}
+
+/* Without this, GCC hoists the inputs' loads out of the loop over outputs, and spills them. */
+#define PIN(pointer) __asm__("" : "+r"(pointer))
+
+/* Given the intrinsic, GCC copies sums from register to register. The lane has to be a literal. */
+INLINE int32x4_t add_products(int32x4_t dots, int8x16_t weights, int8x16_t inputs, const int lane) {
+#define SDOT(n) if (lane == n) __asm__("sdot %0.4s, %1.16b, %2.4b[" #n "]" : "+w"(dots) : "w"(weights), "w"(inputs))
+    SDOT(0); SDOT(1); SDOT(2); SDOT(3);
+#undef SDOT
+    return dots;
+}
+
+/* A load leaves the vector units free. */
+INLINE void clear_pair(int32x4_t dots[2]) {
+    static const int32_t zeros[2 * LANES];
+    __asm__ volatile("ldp %q0, %q1, %2" : "=w"(dots[0]), "=w"(dots[1]) : "Q"(zeros));
+}
+
+/* It takes as many outputs at a time as leave 16 sums, so that the inputs stay in registers too. */
+INLINE void multiply_by_dots(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
+                             Prefetcher *ahead, float (*sums)[PANEL]) {
+    const int vectors = rows <= 2 ? 8 : rows <= 4 ? 4 : 2, runs = steps * 32 / bits / RUN;
+    _Pragma("GCC unroll 1") for (int output = 0; output < PANEL; output += vectors * LANES) {
+        int32x4_t dots[MAX_ROWS][8];
+        UNROLL for (int row = 0; row < rows; row++)
+            UNROLL for (int v = 0; v < vectors; v += 2) clear_pair(dots[row] + v);
+        const uint8_t *levels = block + SCALES + 4 * output;
+        const int8_t *first_row = x->narrow;
+        PIN(first_row);
+        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, levels += bits / 2 * STEP, first_row += RUN) {
+            int8x16_t inputs[MAX_ROWS];
+            UNROLL for (int line = 0; line < vectors * bits / 8; line++) prefetch(ahead);
+            UNROLL for (int row = 0; row < rows; row++) inputs[row] = vld1q_s8(first_row + row * sizeof *x);
+            UNROLL for (int n = 0; n < 4; n++)
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    const int8x16_t weights = load_weights(levels + 4 * v * LANES, n, bits);
+                    UNROLL for (int row = 0; row < rows; row++) dots[row][v] = add_products(dots[row][v], weights, inputs[row], n);
+                }
+        }
+        UNROLL for (int v = 0; v < vectors; v += 2) {
+            const int first = output + v * LANES;
+            const Floats scales[2] = {load_scales(block, first), load_scales(block, first + LANES)};
+            UNROLL for (int row = 0; row < rows; row++) accumulate(dots[row] + v, scales, x + row, bits, sums[row] + first);
+        }
+    }
+}
