@@ -7,6 +7,8 @@
 enum {
     PAGE = 32,      /* positions in a page of the cache, whose keys are stored transposed together */
     SUM_LANES = 16, /* long sums run in this many interleaved lanes, which are then added in order */
+    /* Attention sums each span of this many positions alone, so that a GPU can take them all at once. */
+    ATTENTION_SPAN = 256,
 };
 
 enum { GATE_NONE, GATE_SILU, GATE_GELU_TANH };
@@ -39,7 +41,30 @@ INLINE float activate(float x, int gate) {
 INLINE int magnitude_bits(float x) { return float_bits(x) & 0x7FFFFFFF; }
 INLINE float level_size(float peak) { return peak / 127.0f; }
 INLINE float levels_per_unit(float peak) { return peak > 1e-30f ? 127.0f / peak : 0.0f; }
-INLINE int nearest_level(float x, float per_unit) { return (signed char)float_bits(x * per_unit + ROUNDER); }
+INLINE unsigned level_bits(float x, float per_unit) { return float_bits(x * per_unit + ROUNDER); } /* in the low byte */
+INLINE int nearest_level(float x, float per_unit) { return (signed char)level_bits(x, per_unit); }
 
 /* Between a float's bits and an integer that orders as the float does, in either direction. */
 INLINE int flip_order(int bits) { return bits ^ ((bits >> 31) & 0x7FFFFFFF); }
+
+/* Of some scores: the largest, and the sum of exp(score - largest). With no scores, they are NO_SCORE and 0. */
+typedef struct {
+    float largest, total;
+} Softmax;
+#define NO_SCORE -3.40282347e38f
+
+/* What brings the sums so far, and the next span's, to one scale. */
+typedef struct {
+    float earlier, span;
+} Rescaling;
+
+INLINE float join_sums(float earlier, float span, Rescaling by) { return fused_float(span, by.span, earlier * by.earlier); }
+
+/* Spans join in order. An empty one changes no bit. */
+INLINE Rescaling join_span(Softmax *so_far, Softmax span) {
+    const float largest = span.largest > so_far->largest ? span.largest : so_far->largest;
+    const Rescaling by = {bounded_exp(so_far->largest - largest), bounded_exp(span.largest - largest)};
+    so_far->largest = largest;
+    so_far->total = join_sums(so_far->total, span.total, by);
+    return by;
+}

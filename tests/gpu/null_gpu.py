@@ -8,10 +8,12 @@ import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 
 from draftline.backends.gpu.driver import Gpu
+from draftline.backends.gpu_kernels import kernels
 from draftline.backends.gpu_kernels.arguments import TOP
 from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
 from draftline.backends.tensorrt.backend import TensorRtBackend
@@ -26,7 +28,7 @@ def load_null_driver():
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     gpu = Gpu()
     assert gpu.name == "null", "the bindings found another driver first"
-    gpu.sm, gpu.longest_pitch = 87, 2**31 - 1
+    gpu.sm, gpu.longest_pitch, gpu.multiprocessors = 87, 2**31 - 1, 8
     return gpu
 
 
@@ -46,11 +48,14 @@ def null_backend(gpu, bundle, settings, role, graph):
 
 
 def null_kernel_backend(gpu, bundle, settings, role):
-    """Likewise, on the CUDA kernels. It compiles them for real, into the settings' folder."""
+    """Likewise, on the CUDA kernels. None is compiled, since none runs."""
     model = bundle.manifest.models[role]
     most_rows = model.max_rows(bundle.manifest.max_draft)
     sizes = Sizes(settings.max_context, settings.pages_of(model), most_rows)
-    backend = GpuKernelBackend(gpu, read_program(bundle, role), role, sizes, settings.engine_cache)
+    with patch.object(kernels, "load_module", lambda gpu, stream, *_: stream.load_module(b"none")):
+        backend = GpuKernelBackend(
+            gpu, read_program(bundle, role), role, sizes, settings.engine_cache
+        )
     floats, ranks = backend._summaries, np.arange(TOP)
     floats.view(np.int32)[:, :TOP], floats[:, TOP : 2 * TOP] = 100 + ranks, -3 * ranks
     floats[:, -2], floats.view(np.int32)[:, -1] = 0.05, -1

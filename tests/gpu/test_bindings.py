@@ -13,9 +13,7 @@ from pathlib import Path
 import pytest
 
 import draftline.backends
-from draftline.backends.gpu_kernels.compiler import cubin_file
 from gpu.double import tensorrt as double
-from gpu.emulator import real_cubin
 
 TESTS = Path(__file__).parents[1]
 INSTALLED = TESTS.parent / ".venv-nvidia"
@@ -141,7 +139,7 @@ verify(backend, 0, 3, [4, 5], [-1, -1], [1])[0].full()
 keep(backend, 0, 3, [1])
 backend._cache.erase(0, 4)
 backend.close()
-bundle = open_bundle(sys.argv[2])
+bundle, gpu.sm = open_bundle(sys.argv[2]), 90
 backend = null_kernel_backend(gpu, bundle, choose_settings(bundle), "target")
 verify(backend, 0, 0, [4, 5], [-1, -1], [1])[0].full()
 backend._stream.copy(256, 512, 8)
@@ -152,7 +150,6 @@ print(json.dumps([sorted(called), driver.cuda.__file__]))
 
 @pytest.mark.parametrize("packages", ["cuda-12.8", ""], ids=["12.8", "current"])
 def test_every_cuda_call_passes_through_the_real_bindings(gpu_bundle, tiny_bundle, packages):
-    cubin_file(None, 87).write(real_cubin(87)[0])
     sources = "".join(path.read_text() for path in BACKENDS.rglob("*.py"))
     called, file = run_python(EXERCISE, gpu_bundle(), tiny_bundle(), packages=packages)
     assert packages in file

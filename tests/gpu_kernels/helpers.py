@@ -12,7 +12,7 @@ from support.bundles import open_parts
 PROGRAMS = dict(operator_programs())
 
 
-def loaded_program(program, context=256, pages=9):
+def loaded_program(program, context=576, pages=19):
     return closing(GpuKernelBackend(Gpu(), program, "test", Sizes(context, pages, 16), None))
 
 

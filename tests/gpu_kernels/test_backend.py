@@ -112,22 +112,23 @@ def test_a_bundle_that_the_kernels_cant_run_says_why(driver, name, cause):
 def test_the_real_135m_model_speculates_to_the_cpus_ids(tmp_path):
     folder = export(tmp_path / "bundle", REAL_MODEL, max_context=64)
     prompt = "one, two, three, four, one, two, three, four, one,"
-    with emulated_gpu("forward", timings=(0, 1, 1, 1)), on_both(folder) as (cpu, gpu):
+    with emulated_gpu("forward", warps=1), on_both(folder) as (cpu, gpu):
         expected = cpu.pipeline.generate(prompt, max_tokens=12, drafter="none")
         result = gpu.pipeline.generate(prompt, max_tokens=12, draft_length=5)
     assert result.token_ids == expected.token_ids
     assert result.stats.accepted >= 4
 
 
-def test_a_layer_takes_seven_launches_and_a_pass_one_graph_and_one_wait(driver):
-    launches = []
+@pytest.mark.parametrize(("rows", "in_a_layer", "at_the_ends"), [(2, 5, 6), (9, 7, 8), (128, 7, 8)])
+def test_a_layer_takes_at_most_seven_launches_and_a_pass_one_graph_and_one_wait(
+    driver, rows, in_a_layer, at_the_ends
+):
     for layers in (2, 5):
         with loaded_program(random_model(Shape("tiny", layers, 64, 96, 4, 2, 50), 8)) as backend:
             driver.kernel_launches = driver.launches = driver.waits = 0
-            prefill(backend, 0, 0, [1, 2, 3])
+            prefill(backend, 0, 0, [1] * rows)
             assert (driver.launches, driver.waits) == (1, 1)
-            launches.append(driver.kernel_launches)
-    assert launches == [2 * 7 + 8, 5 * 7 + 8]
+            assert driver.kernel_launches == layers * in_a_layer + at_the_ends
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,7 @@ def test_the_ids_are_the_same_with_graphs_and_without(driver, tiny_bundle, monke
 
     replayed = answers()
     monkeypatch.setattr(
-        "draftline.backends.gpu.stream.CudaStream.capture", lambda _, enqueue: enqueue
+        "draftline.backends.gpu.stream.CudaStream.capture", lambda _, enqueue, owner: enqueue
     )
     driver.launches = 0
     assert answers() == replayed and driver.launches == 0

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,20 +14,33 @@ import pytest
 import draftline
 from draftline.backends.gpu_kernels import compiler
 from draftline.backends.gpu_kernels.arguments import KERNELS
-from draftline.backends.gpu_kernels.kernels import Kernels
+from draftline.backends.gpu_kernels.kernels import WARPS_IN_A_BLOCK, Kernels
+from draftline.backends.gpu_kernels.layout import kernel_definitions
+from draftline.bench.gpu_test.random_models import DRAFT, TARGET, random_model
 from gpu.double import fake_gpu
 from gpu.double.cuda import cubin_architecture
-from gpu.emulator import Emulator, emulated_gpu, library, needs_emulator, real_cubin
+from gpu.emulator import Emulator, emulated_gpu, kernel_names, library, listed_cubin, needs_emulator
 from gpu_kernels.helpers import PROGRAMS, loaded_program
 
 INSTALLED = Path(__file__).parents[2] / ".venv-nvidia"
 COMPILE = """
 import json, sys
 from draftline.backends.gpu_kernels.compiler import compile_kernels, nvrtc_version
-cubin, log = compile_kernels(int(sys.argv[1]), "--ptxas-options=-v")
+cubin, log = compile_kernels(int(sys.argv[1]), sys.stdin.read(), "--ptxas-options=-v")
 open(sys.argv[2], "wb").write(cubin)
 print(json.dumps([nvrtc_version(), log]))
 """
+
+
+@cache
+def one_of_each():
+    """A kernel of each kind, in a real model's shapes where one has its format."""
+    models = [random_model(TARGET, 8), random_model(TARGET, 4), random_model(DRAFT, 8)]
+    kinds = {}
+    for program in (*models, *PROGRAMS.values()):
+        for kernel in re.findall(r"^KERNEL.*?^}\n", kernel_definitions(program), re.M | re.S):
+            kinds.setdefault(kernel_names(kernel)[0].partition("__")[0], kernel)
+    return "".join(kinds.values())
 
 
 def disassembly(cubin):
@@ -52,42 +66,47 @@ def test_they_compile_to_wide_loads_and_tensor_cores_with_no_spills(tmp_path, ma
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
     }
     command = [sys.executable, "-c", COMPILE, str(sm), tmp_path / "kernels.cubin"]
-    version, log = json.loads(subprocess.check_output(command, env=environment))
+    version, log = json.loads(
+        subprocess.check_output(command, env=environment, input=one_of_each(), text=True)
+    )
     assert version.startswith(f"{major}.") and "warning" not in log
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log)
     assert len(usage) >= len(KERNELS) and set(usage) == {("0", "0", "0")}
     kernels = disassembly(tmp_path / "kernels.cubin")
-    assert kernels.keys() == KERNELS.keys()
+    assert {name.partition("__")[0] for name in kernels} == KERNELS.keys()
     for name, code in kernels.items():
         assert ("IMMA.16832.U8.S8" in code) == name.startswith("linear")
         if name.startswith(("linear", "attention")):
-            assert re.search(r"LDG\.E\.(EF\.)?128", code), name
+            assert re.search(r"LDG(STS)?\.E\.(EF\.|BYPASS\.)?128", code), name
 
 
-def test_the_compiler_fuses_no_multiply_and_add_of_its_own(monkeypatch, tmp_path):
+def test_the_compiler_fuses_no_multiply_and_add_of_its_own(tmp_path):
     source = 'extern "C" __global__ void sum(float *x) { x[0] = x[1] * x[2] + x[3]; }'
-    monkeypatch.setattr(compiler, "sources", lambda: {"kernels.cu": source})
-    (tmp_path / "sum.cubin").write_bytes(compiler.compile_kernels(87)[0])
+    (tmp_path / "sum.cubin").write_bytes(compiler.compile_kernels(87, source)[0])
     code = disassembly(tmp_path / "sum.cubin")["sum"]
     assert re.findall(r"\bF(?:MUL|ADD|FMA)\S*", code) == ["FMUL", "FADD"]
 
 
-def test_build_writes_a_cubin_with_no_gpu(cli, tiny_bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr("draftline.backends.gpu_kernels.opening.compile_kernels", real_cubin)
+def test_build_writes_the_cubins_with_no_gpu(cli, tiny_bundle, tmp_path, monkeypatch):
     flags = ("--device", "cuda", "--sm", 87, "--engine-cache", tmp_path / "prebuilt")
     status, out, err = cli("build", tiny_bundle(), *flags)
-    (cubin,) = (tmp_path / "prebuilt").glob("*.cubin")
-    assert (status, cubin_architecture(cubin.read_bytes())) == (0, 87)
-    assert str(cubin) in out and "have not run" in err
-    with emulated_gpu(), monkeypatch.context() as patches:
+    cubins = list((tmp_path / "prebuilt").glob("*.cubin"))
+    assert status == 0 and {cubin_architecture(cubin.read_bytes()) for cubin in cubins} == {87}
+    assert all(str(cubin) in out for cubin in cubins) and "have not run" in err
+    with emulated_gpu(multiprocessors=16), monkeypatch.context() as patches:
         patches.setattr(compiler, "compile_kernels", None)
-        draftline.load(tiny_bundle(), device="cuda", engine_cache=tmp_path / "prebuilt").close()
+        draftline.load(
+            tiny_bundle(), device="cuda", engine_cache=tmp_path / "prebuilt", max_context=96
+        ).close()
 
 
 @pytest.mark.parametrize(("sm", "cause"), [(75, "need SM 80"), (95, "and not for 95")])
 def test_an_architecture_that_cant_be_compiled_for_is_named(cli, tiny_bundle, sm, cause):
     status, _, err = cli("build", tiny_bundle(), "--device", "cuda", "--sm", sm)
     assert status == 1 and cause in err and err.count("\n") == 1
+
+
+EMBEDDING = kernel_definitions(PROGRAMS["embedding"])
 
 
 def damage(file):
@@ -99,7 +118,7 @@ def from_another_driver(file):
 
 
 def from_another_gpu(file):
-    other = compiler.cubin_file(None, 90)
+    other = compiler.cubin_file(None, 90, EMBEDDING)
     other.write(file.read())
     file.discard()
 
@@ -116,31 +135,34 @@ def test_a_cached_cubin_is_used_only_if_it_is_right(driver, monkeypatch, spoil):
     compiled = []
     with monkeypatch.context() as patches:
         patches.setattr(
-            compiler, "compile_kernels", lambda sm: compiled.append(sm) or real_cubin(sm)
+            compiler,
+            "compile_kernels",
+            lambda sm, text: compiled.append(sm) or listed_cubin(sm, text),
         )
         for _ in range(3):
             with loaded_program(PROGRAMS["embedding"]):
                 if spoil and len(compiled) == 1:
-                    spoil(compiler.cubin_file(None, 87))
+                    spoil(compiler.cubin_file(None, 87, EMBEDDING))
     assert compiled == ([87, 87] if spoil else [87])
 
 
-def test_the_cubins_name_follows_the_source(monkeypatch):
-    before, changed = compiler.cubin_file(None, 87).path, compiler.sources() | {"pass.cuh": ""}
+def test_the_cubins_name_follows_the_source_and_the_models_shapes(monkeypatch):
+    paths = {compiler.cubin_file(None, 87, text).path for text in (EMBEDDING, one_of_each())}
+    changed = compiler.sources() | {"pass.cuh": ""}
     monkeypatch.setattr(compiler, "sources", lambda: changed)
-    assert compiler.cubin_file(None, 87).path != before
+    assert len({*paths, compiler.cubin_file(None, 87, EMBEDDING).path}) == 3
 
 
 @needs_emulator
 def test_block_sizes_are_timed_once_on_each_gpu(monkeypatch):
     timed, time = [], Kernels._time
-    monkeypatch.setattr(compiler, "compile_kernels", real_cubin)
+    monkeypatch.setattr(compiler, "compile_kernels", listed_cubin)
     monkeypatch.setattr(Kernels, "_time", lambda *given: timed.append(1) or time(*given))
-    monkeypatch.setattr("draftline.backends.gpu_kernels.backend.GRAPH_ROWS", (8, 16))
+    monkeypatch.setattr("draftline.backends.gpu_kernels.layout.GRAPH_ROWS", (8, 16))
     counts = []
     for name in ("Orin Nano", "Orin Nano", "AGX Orin"):
         with fake_gpu(name=name, kernels=Emulator(library(), "forward")) as driver:
             with loaded_program(PROGRAMS["int8 products, blocks of 32"]):
                 counts.append(len(timed))
             assert not driver.leaks()
-    assert counts == [24, 24, 48]
+    assert counts[0] >= 2 * 3 * len(WARPS_IN_A_BLOCK) and counts[1:] == [counts[0], 2 * counts[0]]

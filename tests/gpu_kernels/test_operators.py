@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import sys
-from itertools import product
+from contextlib import suppress
+from itertools import chain, product
 from pathlib import Path
 from typing import get_args
 
@@ -16,6 +17,9 @@ from draftline.arrays import top_ids
 from draftline.backends.base import Noise, Segment
 from draftline.backends.cpu.library import MatrixShape, find_library
 from draftline.backends.gpu_kernels import arguments, compiler
+from draftline.backends.gpu_kernels.kernels import WARPS_IN_A_BLOCK
+from draftline.backends.gpu_kernels.layout import kernel_definitions
+from draftline.bench.gpu_test.operators import gives_the_cpus_bits
 from draftline.bundle.kernel_format import GATES, MAX_HEAD_DIM
 from draftline.bundle.program import Copy, Linear, Part, Program, Step, Value
 from draftline.errors import NumericalError
@@ -27,6 +31,7 @@ from gpu_kernels.helpers import PROGRAMS, loaded_program, operator_is_right
 
 pytestmark = needs_emulator
 ROOT = Path(__file__).parents[2]
+WITH_NORMS = "attention, heads of 80 with norms"
 
 
 @pytest.fixture(autouse=True)
@@ -45,10 +50,49 @@ def test_each_operator_gives_the_cpus_bits(name, order):
         assert operator_is_right(name)
 
 
-@pytest.mark.parametrize("winner", range(4))
-def test_the_number_of_warps_changes_no_bit(winner):
-    with emulated_gpu(timings=[index != winner for index in range(4)]):
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+@pytest.mark.parametrize("warps", WARPS_IN_A_BLOCK)
+def test_how_a_product_is_divided_changes_no_bit(warps, multiprocessors):
+    with emulated_gpu(warps=warps, multiprocessors=multiprocessors):
         assert all(operator_is_right(name) for name in PROGRAMS if "products, " in name)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+def test_spans_in_turn_or_at_once_give_the_same_bits(multiprocessors):
+    with emulated_gpu(multiprocessors=multiprocessors):
+        assert all(operator_is_right(name) for name in PROGRAMS if "attention" in name)
+
+
+def waits_in_time(name, **fault):
+    with emulated_gpu(sm=90, **fault) as driver, loaded_program(PROGRAMS[name]) as backend:
+        buffers = backend._buffers
+        written = {*buffers.values.values(), *chain(*buffers.quantized), buffers.keys}
+        written |= {buffers.cached_values, buffers.counters, buffers.span_counters}
+        driver.kernels.unready = [driver.device.live[address] for address in written if address]
+        with suppress(NumericalError):
+            return gives_the_cpus_bits(backend, PROGRAMS[name])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["embedding", "norm, sums, products and columns", "int4 products, blocks of 64", WITH_NORMS],
+)
+def test_no_kernel_touches_a_result_before_it_has_waited_for_it(name):
+    assert waits_in_time(name)
+
+
+def test_a_wait_that_comes_late_is_caught():
+    wait, load = "    wait_for_earlier_launches();\n", "    BlockShare next = load(index);\n"
+    compiled = emulator.library(("quantize.cuh", wait + load, load + wait))
+    assert not waits_in_time("int4 products, blocks of 64", compiled=compiled)
+
+
+def test_kernels_with_a_models_shapes_as_constants_give_the_same_bits(tmp_path):
+    definitions = kernel_definitions(PROGRAMS[WITH_NORMS])
+    assert "a.heads.dim = 80;" in definitions
+    library = emulator.compile_library(tmp_path / "own.so", ["-O0"], definitions=definitions)
+    with emulated_gpu(compiled=ctypes.CDLL(library)):
+        assert operator_is_right(WITH_NORMS)
 
 
 def test_the_gpu_has_every_operator_and_format_of_the_cpu():
@@ -67,12 +111,12 @@ def test_the_gpu_has_every_operator_and_format_of_the_cpu():
     tested = {(step.matrix.bits, step.matrix.block, step.gate) for step in products}
     assert tested == {(shape.bits, shape.block, shape.gated) for shape in taken}
     assert len(tested) == len(arguments.FORMATS) * len(GATES)
-    assert arguments.HEAD_DIMS[-1] == MAX_HEAD_DIM
+    assert max(program.head_dim for program in PROGRAMS.values()) == MAX_HEAD_DIM
 
 
 def test_each_argument_has_the_size_that_its_kernel_reads():
     kernels = emulator.Emulator(emulator.library(), "forward")
-    sizes = {name: ctypes.sizeof(kind) for name, kind in arguments.KERNELS.items()}
+    sizes = {name: ctypes.sizeof(kind) for name, (kind, *_) in arguments.KERNELS.items()}
     assert sizes == {name: kernels.argument_size(name) for name in sizes}
 
 
@@ -111,7 +155,7 @@ def test_a_rows_best_tokens_and_its_sample_are_the_hosts(order, vocabulary, temp
 
 def test_a_row_that_the_device_cant_settle_is_left_to_the_host(driver):
     crowded = np.zeros((1, 20_000), np.float32)
-    crowded[0, np.arange(20_000) % 256 < 8] = 1  # the best all belong to a few threads
+    crowded[0, np.arange(20_000) % 1024 < 32] = 1  # the best all belong to a few threads
     assert summarized(crowded)[0][0].tolist() == [0, 1, 2, 3, 4]
     level = -gumbel_noise(1, 0, np.arange(100)).astype(np.float32)[None]
     assert summarized(level, Noise(1.0, lambda depth: noise_stream(1, 0)))[0][-1] is None
@@ -137,7 +181,6 @@ with emulated_gpu(compiled=ctypes.CDLL(sys.argv[1])):
 
 def test_no_access_is_out_of_bounds_or_misaligned(tmp_path):
     library = emulator.compile_library(tmp_path / "sanitized.so", emulator.SANITIZED)
-    compiler.cubin_file(None, 87).write(emulator.real_cubin(87)[0])  # NVRTC won't load under it
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -154,10 +197,10 @@ def test_no_access_is_out_of_bounds_or_misaligned(tmp_path):
 
 def is_caught(file, **fault):
     """By the checks of that file's kernels, in some order of the threads."""
-    words = {"attention.cuh": "attention", "rows.cuh": "norm,", "cache.cuh": "heads of 64"}
+    words = {"attention.cuh": "attention", "rows.cuh": "norm,", "tile.cuh": "heads of 64"}
     names = [name for name in PROGRAMS if words.get(file, "products, ") in name]
     for order in ORDERS:
-        with emulated_gpu(order, timings=(1, 1, 1, 0), **fault):
+        with emulated_gpu(order, warps=8, **fault):
             try:
                 right = (
                     summary_is_right()
@@ -187,11 +230,11 @@ def test_removing_any_barrier_is_caught(barrier):
 @pytest.mark.parametrize(
     "change",
     [
-        ("linear.cuh", "w.x, w.z, w.y, w.w, b0, b1", "w.x, w.y, w.z, w.w, b0, b1"),
+        ("matrix.cuh", "w.x, w.z, w.y, w.w, b0, b1", "w.x, w.y, w.z, w.w, b0, b1"),
         (
-            "cache.cuh",
-            "value * h.cos[angles + i] - normalized(half + i) * h.sin[angles + i]",
-            "fused_float(value, h.cos[angles + i], -normalized(half + i) * h.sin[angles + i])",
+            "tile.cuh",
+            "value * __ldg(h.cos + angle) + partner * __ldg(h.sin + angle)",
+            "fused_float(value, __ldg(h.cos + angle), partner * __ldg(h.sin + angle))",
         ),
     ],
     ids=["a swapped fragment", "a fused multiply-add"],

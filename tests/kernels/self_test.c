@@ -111,7 +111,7 @@ static void check_last_head(const Attention *a, const float **path, int64_t leng
 }
 
 static void test_attention(const InstructionSet *set, Attention a, bool with_norms) {
-    enum { MOST = 128 };
+    enum { MOST = 640 };
     const int64_t past = a.past, rows = a.rows, in = (a.heads + 2 * a.kv_heads) * a.head_dim, out = a.heads * a.head_dim;
     a.own_pages = CEIL_DIV(past + rows, PAGE), a.cache_pages = 2 * a.own_pages;
     int32_t *pages = malloc(a.own_pages * sizeof *pages), *other_pages = malloc(a.own_pages * sizeof *pages);
@@ -183,6 +183,10 @@ int main(void) {
         {.heads = 5, .kv_heads = 1, .head_dim = 80, .frequencies = 10, .past = 61, .rows = 3},
         {.heads = 1, .kv_heads = 1, .head_dim = 144, .frequencies = 0, .past = 70, .rows = 16, .window = 8},
         {.heads = 4, .kv_heads = 2, .head_dim = 32, .frequencies = 16, .past = 33, .rows = 16, .window = 2},
+        /* Trees that straddle two spans, and windows that begin inside one or leave one out. */
+        {.heads = 2, .kv_heads = 1, .head_dim = 16, .frequencies = 8, .past = 253, .rows = 12},
+        {.heads = 3, .kv_heads = 1, .head_dim = 32, .frequencies = 8, .past = 510, .rows = 9, .window = 258},
+        {.heads = 1, .kv_heads = 1, .head_dim = 16, .frequencies = 0, .past = 257, .rows = 16, .window = 3},
     };
     const InstructionSet *set;
     for (int64_t rank = 0; (set = find_instruction_set(rank)); rank++) {

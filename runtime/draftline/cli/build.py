@@ -56,8 +56,8 @@ def _build_kernels(bundle: Bundle, settings: Settings, sm: int | None) -> None:
     with needs_extra("gpu"):
         from draftline.backends.gpu_kernels.opening import build_kernels
 
-    path = build_kernels(bundle, settings, sm)
-    print(f"kernels: {path} ({_size(path)})")
+    for path in build_kernels(bundle, settings, sm):
+        print(f"kernels: {path} ({_size(path)})")
     if sm is None:
         print("each model gives the CPU's logits, bit for bit", file=sys.stderr)
     else:

@@ -1,7 +1,7 @@
 /* Attention, compiled once for each instruction set. The including file defines the vector type Floats
  * of LANES lanes, with splat, fused (a * b + c), load_halves and store_halves.
  *
- * A query sums over its own path in logical order, wherever a tree put those rows in the cache. */
+ * A query sums over its own path in logical order, wherever a tree put those rows in the cache, a span at a time. */
 #include "scalar_math.h"
 
 enum { MAX_VECTORS = 8 };
@@ -78,24 +78,27 @@ INLINE void score_keys(const Attention *a, const uint16_t *keys, const uint16_t 
     }
 }
 
-/* Replaces scores by exp(score - largest), and returns their sum. */
-static float exponentiate(float *scores, int64_t count) {
+/* Replaces scores by exp(score - largest). */
+static Softmax exponentiate(float *scores, int64_t count) {
     /* An integer maximum vectorizes. */
-    int32_t largest = INT32_MIN;
+    int32_t largest = flip_order(float_bits(NO_SCORE));
     for (int64_t i = 0; i < count; i++) {
         const int32_t ordered = flip_order(float_bits(scores[i]));
         largest = ordered > largest ? ordered : largest;
     }
     const float peak = bits_float(flip_order(largest));
     for (int64_t i = 0; i < count; i++) scores[i] = bounded_exp(scores[i] - peak);
-    return ordered_sum(scores, count, false);
+    return (Softmax){peak, ordered_sum(scores, count, false)};
 }
 
 typedef struct {
-    const float *weights; /* by logical position */
-    const int32_t *path;  /* the row at each depth */
-    int64_t start, length;
-    float total, *out;
+    float *weights;      /* by logical position */
+    const int32_t *path; /* the row at each depth */
+    int64_t start, length, in_place_end;
+    int64_t from, to; /* its positions in the span at hand */
+    Softmax softmax;
+    Rescaling rescaling;
+    float *out;
 } Query;
 
 INLINE void weigh_alone(const Attention *a, const uint16_t *values, const Query *query, int64_t from, int64_t to,
@@ -118,7 +121,7 @@ INLINE void weigh_columns(const Attention *a, const uint16_t *values, const Quer
     const int64_t dim = a->head_dim;
     Floats sums[QUERY_TILE][MAX_VECTORS] = {0};
     UNROLL for (int q = 0; q < count; q++)
-        weigh_alone(a, values + column, queries + q, queries[q].start, shared.start, vectors, sums[q]);
+        weigh_alone(a, values + column, queries + q, queries[q].from, shared.start, vectors, sums[q]);
     for (int64_t position = shared.start; position < shared.end;) {
         const int64_t page_end = MIN(shared.end, position / PAGE * PAGE + PAGE);
         for (const uint16_t *row = values + value_start(a, position) + column; position < page_end; position++, row += dim)
@@ -128,10 +131,32 @@ INLINE void weigh_columns(const Attention *a, const uint16_t *values, const Quer
             }
     }
     UNROLL for (int q = 0; q < count; q++) {
-        weigh_alone(a, values + column, queries + q, MAX(queries[q].start, shared.end), queries[q].length, vectors, sums[q]);
-        UNROLL for (int v = 0; v < vectors; v++)
-            store_floats(queries[q].out + column + v * LANES, sums[q][v] / splat(queries[q].total));
+        weigh_alone(a, values + column, queries + q, MAX(queries[q].from, shared.end), queries[q].to, vectors, sums[q]);
+        const Rescaling by = queries[q].rescaling;
+        UNROLL for (int v = 0; v < vectors; v++) {
+            float *out = queries[q].out + column + v * LANES;
+            store_floats(out, fused(sums[q][v], splat(by.span), load_floats(out) * splat(by.earlier))); /* join_sums */
+        }
     }
+}
+
+INLINE void weigh_span(const Attention *a, const uint16_t *values, Query *queries, const int count, int64_t first) {
+    Shared shared = {first, first + ATTENTION_SPAN};
+    for (Query *query = queries; query < queries + count; query++) {
+        query->from = MIN(MAX(query->start, first), query->length);
+        query->to = MAX(MIN(query->length, first + ATTENTION_SPAN), query->from);
+        query->rescaling = join_span(&query->softmax, exponentiate(query->weights + query->from, query->to - query->from));
+        shared = (Shared){MAX(shared.start, query->from), MIN(shared.end, query->in_place_end)};
+    }
+    if (shared.start > shared.end) shared = (Shared){0, 0};
+
+    const int64_t dim = a->head_dim;
+    const int widest = MAX_VECTORS / count;
+    int64_t column = 0;
+    for (; column + widest * LANES <= dim; column += widest * LANES)
+        weigh_columns(a, values, queries, count, shared, column, widest);
+    for (; column + 2 * LANES <= dim; column += 2 * LANES) weigh_columns(a, values, queries, count, shared, column, 2);
+    for (; column < dim; column += LANES) weigh_columns(a, values, queries, count, shared, column, 1);
 }
 
 INLINE int64_t last_seen(const Attention *a, int64_t row) { return a->sees_all ? a->rows - 1 : row; }
@@ -150,7 +175,6 @@ INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_he
     score_keys(a, keys, values, rotated, count, a->past + last_seen(a, (first + count - 1) / group) + 1, scores);
 
     Query queries[QUERY_TILE];
-    Shared shared = {0, a->past + a->rows};
     for (int q = 0; q < count; q++) {
         const int64_t row = (first + q) / group, head = kv_head * group + (first + q) % group;
         const int64_t last = last_seen(a, row), length = a->past + depths[last] + 1, start = window_start(a, length);
@@ -161,18 +185,16 @@ INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_he
         while (in_place <= depths[last] && path[in_place] == in_place) in_place++;
         for (int64_t depth = in_place; depth <= depths[last]; depth++)
             weights[a->past + depth] = weights[a->past + path[depth]];
-        shared = (Shared){MAX(shared.start, start), MIN(shared.end, a->past + in_place)};
-        const float total = exponentiate(weights + start, length - start);
-        queries[q] = (Query){weights, path, start, length, total, a->y + (row * a->heads + head) * dim};
+        queries[q] = (Query){weights, path, start, length, a->past + in_place, .softmax = {NO_SCORE, 0},
+                             .out = a->y + (row * a->heads + head) * dim};
+        memset(queries[q].out, 0, dim * sizeof(float));
     }
-    if (shared.start > shared.end) shared = (Shared){0, 0};
-
-    const int widest = MAX_VECTORS / count;
-    int64_t column = 0;
-    for (; column + widest * LANES <= dim; column += widest * LANES)
-        weigh_columns(a, values, queries, count, shared, column, widest);
-    for (; column + 2 * LANES <= dim; column += 2 * LANES) weigh_columns(a, values, queries, count, shared, column, 2);
-    for (; column < dim; column += LANES) weigh_columns(a, values, queries, count, shared, column, 1);
+    const int64_t first_span = window_start(a, a->past + 1) / ATTENTION_SPAN * ATTENTION_SPAN;
+    for (int64_t span = first_span; span < a->past + a->rows; span += ATTENTION_SPAN)
+        weigh_span(a, values, queries, count, span);
+    for (int q = 0; q < count; q++)
+        for (int64_t i = 0; i < dim; i += LANES)
+            store_floats(queries[q].out + i, load_floats(queries[q].out + i) / splat(queries[q].softmax.total));
 }
 
 static void attend(const Attention *a, const int32_t *depths, int64_t kv_head, int64_t first, int count,

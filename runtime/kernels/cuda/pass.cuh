@@ -7,7 +7,7 @@
 enum {
     MOST_ROWS = 256,
     MOST_SEGMENT_ROWS = 128,
-    QUERY_TILE = 8, /* rows of a segment that attend together */
+    ALL_SPANS = -1,
 };
 
 /* Which rows a value has: all of them, or those that need logits. */
@@ -23,10 +23,16 @@ struct Segment {
     int pages[1]; /* as many as it has */
 };
 
+/* One block's share of attention: a tile of a segment's rows, and one span of their positions, or ALL_SPANS.
+ * A tile's spans are listed together, from 0 to the segment's last. */
+struct Task {
+    int first_row, span;
+};
+
 struct Pass {
     int counts[2];       /* by the kind of rows */
     int wanted_at;       /* each wanted row's place among all */
-    int tiles, tiles_at; /* each tile's first row */
+    int tasks, tasks_at;
     int moves, moves_at; /* pairs of places in the cache, from and to */
     int noise_at;        /* a Noise for each wanted row */
 

@@ -1,42 +1,32 @@
-/* The operators that treat each row alone. A block has one row. */
+/* The operators that treat each row alone. A block has one row, or some columns of one. */
 #pragma once
 
-#include "linear.cuh"
+#include "matrix.cuh"
 
 enum { ROW_THREADS = 256 };
 
 struct Embed {
-    const Pass *pass;
+    const Pass *pass_table;
     Matrix table; /* in 8 bits, and packed for products, so that a tied table is stored once */
     float *y;
 };
 
-KERNEL(ROW_THREADS) embed(const Embed e) {
+INLINE void embed(const Embed &e) {
     const Matrix &m = e.table;
-    if (blockIdx.x >= e.pass->counts[ALL_ROWS]) return;
-    const int token = e.pass->row(blockIdx.x).token, panel = token / PANEL, g = token % 8, half = token % PANEL / 8;
-    for (int i = threadIdx.x; i < m.inputs; i += blockDim.x) {
-        const int64 step = (int64)panel * ceil_div(m.inputs, UNIT) * 2 + i / STEP;
-        const uint8 level = ((const uint8 *)(m.levels + step * WARP + 4 * g + i % STEP / 8))[8 * half + i % 8];
-        const uint32 pair = m.scales[((int64)panel * ceil_div(m.inputs, m.block) + i / m.block) * 8 + g];
-        e.y[blockIdx.x * m.inputs + i] = (level - 128.0f) * bits_float(half ? pair & 0xFFFF0000 : pair << 16);
-    }
-}
-
-/* A whole block calls it, with a barrier between two calls. */
-INLINE float row_inverse_rms(const float *x, int count, float epsilon) {
-    __shared__ float factor;
-    if (warp_index() == 0) {
-        const float own = inverse_rms(x, count, epsilon);
-        if (lane_index() == 0) factor = own;
-    }
-    __syncthreads(); /* every warp needs it */
-    return factor;
+    let_next_launch_start();
+    if (blockIdx.x >= e.pass_table->counts[ALL_ROWS]) return wait_for_earlier_launches();
+    const int token = e.pass_table->row(blockIdx.x).token, panel = token / PANEL, g = token % 8, half = token % PANEL / 8;
+    const int column = blockIdx.y * blockDim.x + threadIdx.x, i = least(column, m.inputs - 1);
+    const int64 step = (int64)panel * ceil_div(m.inputs, UNIT) * 2 + i / STEP;
+    const uint8 level = ((const uint8 *)(m.levels + step * WARP + 4 * g + i % STEP / 8))[8 * half + i % 8];
+    const uint32 pair = m.scales[((int64)panel * ceil_div(m.inputs, m.block) + i / m.block) * 8 + g];
+    wait_for_earlier_launches();
+    if (column < m.inputs) e.y[blockIdx.x * m.inputs + i] = (level - 128.0f) * bits_float(half ? pair & 0xFFFF0000 : pair << 16);
 }
 
 /* y = residual + norm(x), and then the next product's input. With no gain, that input is x itself. */
 struct Normalize {
-    const Pass *pass;
+    const Pass *pass_table;
     Quantized next_product;
     const float *x, *gain, *residual;
     float *y;
@@ -44,32 +34,27 @@ struct Normalize {
     int width, row_kind;
 };
 
-KERNEL(ROW_THREADS) normalize(const Normalize n) {
+INLINE void normalize(const Normalize &n) {
     const int row = blockIdx.x, start = row * n.width;
-    if (row >= n.pass->counts[n.row_kind]) return;
-    const float *x = n.x + start;
+    let_next_launch_start();
+    if (row >= n.pass_table->counts[n.row_kind]) return wait_for_earlier_launches();
     if (n.gain) {
-        const float factor = row_inverse_rms(x, n.width, n.epsilon);
-        for (int i = threadIdx.x; i < n.width; i += blockDim.x) {
-            const float y = x[i] * factor * n.gain[i];
+        wait_for_earlier_launches();
+        const float factor = *norm_factors(n.x + start, 1, n.width, n.epsilon);
+        _Pragma("unroll 8") for (int i = threadIdx.x; i < n.width; i += ROW_THREADS) {
+            const float y = n.x[start + i] * factor * __ldg(n.gain + i);
             n.y[start + i] = n.residual ? y + n.residual[start + i] : y;
         }
-        x = n.y + start;
-        __threadfence();
         __syncthreads(); /* other warps quantize these values */
     }
-    if (const Quantized &q = n.next_product; q.levels) {
-        const float factor = q.norm ? row_inverse_rms(x, n.width, q.epsilon) : 1.0f;
-        for (int block = warp_index(); block * q.block < n.width; block += warp_count())
-            quantize_block(q, x, factor, row, block);
-    }
+    if (n.next_product.levels) quantize_rows(n.next_product, n.gain ? n.y : n.x, row, 1);
 }
 
 enum { COPY, ADD, MULTIPLY, SILU };
 
 /* Writes `width` columns of y. Each pointer is to its operand's first column. */
 struct Elementwise {
-    const Pass *pass;
+    const Pass *pass_table;
     const float *a, *b; /* b has one column, or all; without it, `factor` stands in */
     float *y;
     float factor;
@@ -77,11 +62,14 @@ struct Elementwise {
     int selects; /* whether a has all rows, of which the wanted ones are read */
 };
 
-KERNEL(ROW_THREADS) elementwise(const Elementwise e) {
+INLINE void elementwise(const Elementwise &e) {
     const int64 row = blockIdx.x;
-    if (row >= e.pass->counts[e.row_kind]) return;
-    const int64 source = e.selects ? e.pass->list(e.pass->wanted_at)[row] : row;
-    for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < e.width; i += gridDim.y * blockDim.x) {
+    let_next_launch_start();
+    const int rows = e.pass_table->counts[e.row_kind];
+    wait_for_earlier_launches();
+    if (row >= rows) return;
+    const int64 source = e.selects ? e.pass_table->list(e.pass_table->wanted_at)[row] : row;
+    if (const int i = blockIdx.y * blockDim.x + threadIdx.x; i < e.width) {
         const float a = e.a[source * e.a_width + i], b = e.b ? e.b[row * e.b_width + (e.b_width == 1 ? 0 : i)] : e.factor;
         e.y[row * e.y_width + i] = e.kind == ADD ? a + b : e.kind == MULTIPLY ? a * b : e.kind == SILU ? activate(a, GATE_SILU) : a;
     }

@@ -80,6 +80,10 @@ class Driver:
 
     CUDA_MEMCPY2D = real.CUDA_MEMCPY2D
     CUdevice_attribute = real.CUdevice_attribute
+    CUfunction_attribute = real.CUfunction_attribute
+    CUlaunchAttribute = real.CUlaunchAttribute
+    CUlaunchAttributeID = real.CUlaunchAttributeID
+    CUlaunchConfig = real.CUlaunchConfig
     CUmemorytype = real.CUmemorytype
     CUstream_flags = real.CUstream_flags
     CUstreamCaptureMode = real.CUstreamCaptureMode
@@ -88,6 +92,7 @@ class Driver:
         self,
         name="Orin",
         sm=87,
+        multiprocessors=8,
         integrated=False,
         free=8 << 30,
         cuda_version=DRIVER_VERSION,
@@ -96,7 +101,8 @@ class Driver:
         """`kernels` is the emulator that runs launches."""
         self.version, self.kernels, self.modules = cuda_version, kernels, set()
         self.kernel_launches = self.waits = 0
-        self.longest_pitch = 2**31 - 1
+        self.longest_pitch, self.multiprocessors = 2**31 - 1, multiprocessors
+        self._most_shared_bytes = {}
         self.name, self.sm, self.integrated, self.free = name, sm, integrated, free
         self.device, self.pinned = Memory("device"), Memory("pinned")
         self.streams, self.capturing, self.graphs = {}, {}, {}
@@ -136,7 +142,7 @@ class Driver:
 
     def cuDeviceGetAttribute(self, kind, device):
         values = {"MAJOR": self.sm // 10, "MINOR": self.sm % 10, "INTEGRATED": self.integrated}
-        values["PITCH"] = self.longest_pitch
+        values |= {"PITCH": self.longest_pitch, "COUNT": self.multiprocessors}
         return *OK, values[kind.name.rpartition("_")[2]]
 
     def cuDevicePrimaryCtxRetain(self, device):
@@ -248,19 +254,29 @@ class Driver:
             return real.CUresult.CUDA_ERROR_NOT_FOUND, None
         return *OK, (module, name.decode())
 
-    def cuLaunchKernel(self, function, x, y, z, threads, *rest):
-        (module, name), (*block, shared, stream, parameters, extra) = function, rest
-        require((z, *block, shared, extra) == (1, 1, 1, 0, 0), "a launch that isn't emulated")
+    def cuFuncSetAttribute(self, function, kind, value):
+        if "DYNAMIC_SHARED" in kind.name:
+            require(value <= 99 << 10, "more shared memory than SM 86 gives a block")
+            self._most_shared_bytes[function] = value
+        return OK
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        (module, name), shared = function, config.sharedMemBytes
+        x, y, threads = config.gridDimX, config.gridDimY, config.blockDimX
+        unused = (config.gridDimZ, config.blockDimY, config.blockDimZ, extra)
+        require(unused == (1, 1, 1, 0), "a launch that isn't emulated")
         require(0 < x < 1 << 31 and 0 < y < 1 << 16, "a grid that no GPU takes")
+        require(shared <= self._most_shared_bytes.get(function, 48 << 10), "too much shared memory")
+        require(self.sm >= 90 or not config.numAttrs, "an overlapping launch before SM 90")
         argument = self.kernels.copy_argument(name, ctypes.c_void_p.from_address(parameters).value)
 
         def work():
             require(module in self.modules, "a kernel of a module that was unloaded")
             self.kernel_launches += 1
-            fault = self.kernels.run(name, x, y, threads, argument)
+            fault = self.kernels.run(name, x, y, threads, shared, argument)
             require(not fault, f"{name}: {fault}")
 
-        return self.submit(stream, lambda: work)
+        return self.submit(int(config.hStream), lambda: work)
 
     def cuMemcpy2DAsync(self, copy, stream):
         kinds = {copy.srcMemoryType, copy.dstMemoryType}

@@ -2,12 +2,13 @@
 
 import ctypes
 import platform
+import re
 import shutil
 import subprocess
 import threading
 from contextlib import contextmanager
 from functools import cache
-from itertools import cycle
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -26,18 +27,33 @@ SANITIZED = ("-O1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recove
 needs_emulator = pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("g++"), reason="it needs g++ on x86-64"
 )
-real_cubin = cache(compiler.compile_kernels)
+_Hider = ctypes.CFUNCTYPE(None, ctypes.c_bool)
 _one_grid_at_a_time = threading.Lock()
 
 
-def compile_library(output, flags=("-O2",), change=None):
-    """`change` is a file's name, some of its text, and what replaces that."""
+def listed_cubin(sm, definitions):
+    """As much of a cubin as the driver's double reads: its architecture and its kernels' names."""
+    header = b"\x7fELF".ljust(48, b"\0") + bytes([sm])
+    return header + "".join(f"{name}\0" for name in kernel_names(definitions)).encode(), ""
+
+
+def kernel_names(definitions):
+    return re.findall(r"^KERNEL\(.*?\) (\w+)", definitions, re.MULTILINE)
+
+
+def compile_library(output, flags=("-O2",), change=None, definitions=""):
+    """`change` is a file's name, some of its text, and what replaces that.
+
+    With no `definitions`, it has the functions that every model's kernels call.
+    """
     sources = dict(compiler.sources())
     if change:
         name, text, replacement = change
         assert sources[name].count(text) == 1
         sources[name] = sources[name].replace(text, replacement)
-    sources["kernels.cu"] += "".join(f"EXPORT_KERNEL({name})\n" for name in KERNELS)
+    sources["kernels.cu"] += definitions
+    for name in kernel_names(definitions) or KERNELS:
+        sources["kernels.cu"] += f"EXPORT_KERNEL({name})\n"
     with TemporaryDirectory() as folder:
         for name, text in sources.items():
             Path(folder, name).write_text(text)
@@ -62,32 +78,50 @@ class Emulator:
         self._compiled, self._order = compiled, ORDERS.index(order)
         self._ignored = ignored_barrier and ignored_barrier.encode()
         compiled.run_grid.restype = ctypes.c_char_p
+        self.unready = []
+        """What earlier launches write. A grid's first blocks find it spoilt until they wait."""
 
     def argument_size(self, name):
-        return getattr(self._compiled, f"size_of_{name}")()
+        return self._function("size_of", name)()
+
+    def _function(self, prefix, name):
+        is_general = hasattr(self._compiled, "enter_summarize")
+        return getattr(
+            self._compiled, f"{prefix}_{name.partition('__')[0] if is_general else name}"
+        )
 
     def copy_argument(self, name, address):
         return ctypes.create_string_buffer(ctypes.string_at(address, self.argument_size(name)))
 
-    def run(self, name, x, y, threads, argument):
-        kernel = getattr(self._compiled, f"enter_{name}")
+    def run(self, name, x, y, threads, shared_bytes, argument):
+        kernel = self._function("enter", name)
         with _one_grid_at_a_time:
-            sizes = (x, y, threads, self._order)
-            return self._compiled.run_grid(kernel, argument, *sizes, self._ignored)
+            sizes = (x, y, threads, shared_bytes, self._order)
+            hide = _Hider(self._hide) if self.unready else None
+            return self._compiled.run_grid(kernel, argument, *sizes, self._ignored, hide)
+
+    def _hide(self, hidden):
+        if hidden:
+            self._kept = [block.copy() for block in self.unready]
+        for block, kept in zip(self.unready, self._kept, strict=True):
+            block[:] = 0x7F if hidden else kept
 
 
 @contextmanager
-def emulated_gpu(order="shuffled", *, compiled=None, ignored_barrier=None, timings=None, **traits):
-    """Yields the driver. NVRTC really compiles, once in a process, though the cubin never runs.
+def emulated_gpu(order="shuffled", *, compiled=None, ignored_barrier=None, warps=None, **traits):
+    """Yields the driver.
 
-    Timing an emulation would be slow and mean nothing, so `timings` stand in, in a cycle. The
-    default makes each number of warps win in turn.
+    Timing an emulation would be slow and mean nothing. So products get that many `warps` in a
+    block, or by default each choice in turn.
     """
-    kernels = Emulator(compiled or library(), order, ignored_barrier)
-    seconds = cycle(timings or (0, 1, 1, 1, 1))
+    kernels, turns = Emulator(compiled or library(), order, ignored_barrier), count()
+
+    def seconds(_, launches):
+        return launches[0].threads != 32 * warps if warps else next(turns) % 9
+
     with (
         fake_gpu(kernels=kernels, **traits) as driver,
-        patch.object(compiler, "compile_kernels", real_cubin),
-        patch.object(Kernels, "_time", lambda *arguments: next(seconds)),
+        patch.object(compiler, "compile_kernels", listed_cubin),
+        patch.object(Kernels, "_time", seconds),
     ):
         yield driver

@@ -3,9 +3,9 @@
 
 #include "cuda_on_cpu.h"
 
-enum { WARP = 32, MOST_THREADS = 256, STACK_BYTES = 1 << 17 };
+enum { WARP = 32, MOST_THREADS = 256, MOST_COPIES = 64, STACK_BYTES = 1 << 17 };
 enum Order { FORWARD, BACKWARD, SHUFFLED };
-enum State { READY, IN_WARP_OPERATION, AT_BARRIER, FINISHED };
+enum State { READY, IN_WARP_OPERATION, AT_BARRIER, AWAITING_LAUNCHES, FINISHED };
 
 /* Everything else that starts as zero is a kernel's shared memory, which each block finds overwritten. */
 #define KEPT __attribute__((section(".data")))
@@ -18,16 +18,28 @@ struct Fiber {
     State state;
     WarpOperation *operation;
     const char *barrier;
-    bool has_fenced;
+    bool has_fenced, has_waited;
+    int started_copies, finished_copies, closed_groups;
+};
+
+struct Copy {
+    void *target;
+    const void *source;
+    int group;
 };
 
 KEPT static struct {
     Fiber fibers[MOST_THREADS];
+    Copy copies[MOST_THREADS][MOST_COPIES];
     char *stacks;
+    uint4 *shared;
+    unsigned shared_bytes;
     void *own_stack_pointer;
     void (*kernel)(const void *);
     const void *argument;
     const char *fault, *ignored_barrier;
+    void (*hide_results)(bool);
+    bool results_are_hidden;
     Order order;
     unsigned long long random;
 } run;
@@ -59,7 +71,37 @@ void wait_at_barrier(const char *place) {
     yield(AT_BARRIER);
 }
 
-void __threadfence() { run.fibers[threadIdx.x].has_fenced = true; }
+void fence() { run.fibers[threadIdx.x].has_fenced = true; }
+uint4 *dynamic_shared_memory() { return run.shared; }
+
+void wait_for_earlier_launches() {
+    run.fibers[threadIdx.x].has_waited = true;
+    if (run.results_are_hidden) yield(AWAITING_LAUNCHES);
+}
+
+/* It reads both ends, for the sanitizer. */
+void prefetch(const void *source, unsigned bytes) {
+    if (((size_t)source | bytes) % 16) fail("a misaligned prefetch");
+    if (bytes) ((const volatile char *)source)[0], ((const volatile char *)source)[bytes - 1];
+}
+
+/* The target is spoilt at once, and right only when the copy is waited for. */
+void start_copy(void *target, const void *source) {
+    Fiber &fiber = run.fibers[threadIdx.x];
+    if (fiber.started_copies - fiber.finished_copies == MOST_COPIES) return fail("more copies than are emulated");
+    run.copies[threadIdx.x][fiber.started_copies++ % MOST_COPIES] = {target, source, fiber.closed_groups};
+    *(uint4 *)target = {~0u, ~0u, ~0u, ~0u};
+}
+
+void close_copy_group() { run.fibers[threadIdx.x].closed_groups++; }
+
+void finish_copies(int groups_left) {
+    for (Fiber &fiber = run.fibers[threadIdx.x]; fiber.finished_copies < fiber.started_copies; fiber.finished_copies++) {
+        const Copy &copy = run.copies[threadIdx.x][fiber.finished_copies % MOST_COPIES];
+        if (copy.group >= fiber.closed_groups - groups_left) break;
+        *(uint4 *)copy.target = *(const uint4 *)copy.source;
+    }
+}
 
 /* Blocks don't overlap here, so a race between them has to be caught by its cause. */
 void check_release(const void *counter) {
@@ -100,16 +142,16 @@ __attribute__((no_sanitize("address", "alignment"))) static void multiply_fragme
 static void complete_operation(Fiber *lanes) {
     const WarpOperation::Kind kind = lanes->operation->kind;
     if (kind == WarpOperation::MMA) return multiply_fragments(lanes);
-    unsigned values[WARP], sum = 0;
+    unsigned values[WARP];
     int largest = lanes->operation->value;
     for (int lane = 0; lane < WARP; lane++) {
-        sum += values[lane] = lanes[lane].operation->value;
+        values[lane] = lanes[lane].operation->value;
         largest = (int)values[lane] > largest ? values[lane] : largest;
     }
     for (int lane = 0; lane < WARP; lane++) {
         WarpOperation &own = *lanes[lane].operation;
         if (kind == WarpOperation::SHUFFLE) own.value = values[lane / own.width * own.width + own.lane % own.width];
-        else own.value = kind == WarpOperation::ADD ? sum : largest;
+        else own.value = largest;
     }
 }
 
@@ -128,7 +170,7 @@ static void run_warp(unsigned warp) {
     Fiber *lanes = run.fibers + warp * WARP;
     unsigned order[WARP];
     arrange(order, WARP);
-    while (!run.fault) {
+    while (!run.fault && lanes->state != FINISHED) {
         int waiting = 0;
         for (unsigned lane : order) {
             threadIdx.x = warp * WARP + lane;
@@ -142,16 +184,27 @@ static void run_warp(unsigned warp) {
     }
 }
 
+/* Each warp runs up to its wait while earlier launches' results are hidden, so what it reads or writes there is wrong. */
+static void run_until_waiting() {
+    run.hide_results(run.results_are_hidden = true);
+    for (unsigned warp = 0; warp < blockDim.x / WARP; warp++) run_warp(warp);
+    run.hide_results(run.results_are_hidden = false);
+    for (Fiber *fiber = run.fibers; fiber < run.fibers + blockDim.x; fiber++)
+        if (fiber->state == AT_BARRIER) fail("a barrier came before the wait for earlier launches");
+}
+
 static void run_block() {
 #ifndef __SANITIZE_ADDRESS__ /* which keeps gaps between the arrays */
     memset(__bss_start, run.order == BACKWARD ? 0 : 0xA5, _end - __bss_start);
 #endif
+    memset(run.shared, run.order == BACKWARD ? 0 : 0xA5, run.shared_bytes);
     for (unsigned thread = 0; thread < blockDim.x; thread++) {
         /* Staggered, or every stack's top would compete for one set of the cache. */
         void **top = (void **)(run.stacks + (thread + 1) * STACK_BYTES - thread * 192);
         top[-2] = (void *)fiber_main;
         run.fibers[thread] = {top - 8, READY};
     }
+    if (run.hide_results && blockIdx.x + blockIdx.y < 2) run_until_waiting();
     unsigned order[MOST_THREADS / WARP];
     do {
         arrange(order, blockDim.x / WARP);
@@ -160,21 +213,24 @@ static void run_block() {
             if (fiber->state != run.fibers->state || (fiber->state == AT_BARRIER && strcmp(fiber->barrier, run.fibers->barrier)))
                 fail("a block's threads did not reach the same barrier");
     } while (!run.fault && run.fibers->state != FINISHED);
+    if (!blockIdx.x && !blockIdx.y && !run.fibers->has_waited) fail("a launch ended without waiting for earlier ones");
 }
 
 /* Returns the cause of a failure, or null. `ignored_barrier` is null, or as in "linear.cuh:12". */
 extern "C" const char *run_grid(void (*kernel)(const void *), const void *argument, unsigned x, unsigned y,
-                                unsigned threads, Order order, const char *ignored_barrier) {
+                                unsigned threads, unsigned shared_bytes, Order order, const char *ignored_barrier,
+                                void (*hide_results)(bool)) {
     if (!threads || threads > MOST_THREADS || threads % WARP) return "a block size that no kernel is compiled for";
     if (!run.stacks) run.stacks = (char *)aligned_alloc(64, MOST_THREADS * STACK_BYTES);
     run.kernel = kernel, run.argument = argument, run.order = order, run.ignored_barrier = ignored_barrier;
-    run.fault = nullptr, gridDim = {x, y, 1}, blockDim = {threads, 1, 1};
+    run.hide_results = hide_results, run.fault = nullptr, gridDim = {x, y, 1}, blockDim = {threads, 1, 1};
+    run.shared = (uint4 *)malloc(run.shared_bytes = shared_bytes);
     unsigned *blocks = (unsigned *)malloc(sizeof(unsigned) * x * y);
     arrange(blocks, x * y);
     for (unsigned i = 0; i < x * y && !run.fault; i++) {
         blockIdx = {blocks[i] % x, blocks[i] / x, 0};
         run_block();
     }
-    free(blocks);
+    free(blocks), free(run.shared);
     return run.fault;
 }

@@ -51,13 +51,14 @@ class Gpu:
             self._device = call(cuda.cuDeviceGet, 0)
         self.name = _text(call(cuda.cuDeviceGetName, 256, self._device))
         kinds = cuda.CUdevice_attribute
-        major, minor, integrated, self.longest_pitch = (
+        major, minor, integrated, self.longest_pitch, self.multiprocessors = (
             int(call(cuda.cuDeviceGetAttribute, kind, self._device))
             for kind in (
                 kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                 kinds.CU_DEVICE_ATTRIBUTE_INTEGRATED,
                 kinds.CU_DEVICE_ATTRIBUTE_MAX_PITCH,
+                kinds.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
             )
         )
         self.sm = 10 * major + minor

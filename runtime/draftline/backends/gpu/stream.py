@@ -72,13 +72,39 @@ class CudaStream:
     def function(self, module: Any, name: str) -> Any:
         return call(self._cuda.cuModuleGetFunction, module, name.encode())
 
+    def set_shared_memory(self, function: Any, most_bytes: int, percent_of_l1: int) -> None:
+        kinds = self._cuda.CUfunction_attribute
+        for kind, value in (
+            (kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most_bytes),
+            (kinds.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent_of_l1),
+        ):
+            call(self._cuda.cuFuncSetAttribute, function, kind, value)
+
     def launch(
-        self, function: Any, grid: tuple[int, int], threads: int, argument: ctypes.Structure
+        self,
+        function: Any,
+        grid: tuple[int, int],
+        threads: int,
+        argument: ctypes.Structure,
+        shared_bytes: int,
+        *,
+        overlaps: bool,
     ) -> None:
-        """The driver copies the kernel's one argument before it returns."""
+        """One that `overlaps` may start before the last ends. The driver copies the argument."""
+        cuda = self._cuda
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1)
+        config.blockDimX, config.blockDimY, config.blockDimZ = (threads, 1, 1)
+        config.sharedMemBytes, config.hStream = shared_bytes, self._stream
+        if overlaps:
+            early = cuda.CUlaunchAttribute()
+            early.id = (
+                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-        sizes, parameters = (*grid, 1, threads, 1, 1, 0), ctypes.addressof(pointers)
-        call(self._cuda.cuLaunchKernel, function, *sizes, self._stream, parameters, 0)
+        call(cuda.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
 
     def capture(
         self, enqueue: Callable[[], None], owner: ExitStack | None = None

@@ -1,27 +1,33 @@
-"""Each kernel's one argument, and the constants of runtime/kernels/cuda that the host needs."""
+"""Each kernel's one argument, by its names in runtime/kernels/cuda, and the constants there."""
 
 import ctypes
 from ctypes import c_float, c_int32, c_uint64
-from typing import Any
+from typing import Any, NamedTuple
 
-MOST_ROWS, MOST_SEGMENT_ROWS, QUERY_TILE = 256, 128, 8
-WARP, PANEL, STEP, UNIT, TOP = 32, 16, 32, 64, 32
-ROW_THREADS, ATTENTION_THREADS, MOVE_THREADS = 256, 128, 64
+MOST_ROWS, MOST_SEGMENT_ROWS, ALL_SPANS = 256, 128, 0xFFFFFFFF
+WARP, PANEL, STEP, UNIT, TOP, MOST_OWN_LEVELS = 32, 16, 32, 64, 32, 16384
+ROW_THREADS, MOVE_THREADS, ATTENTION_SPAN, ATTENTION_COLUMNS = 256, 64, 256, 64
 
 FORMATS = ((8, 128), (8, 64), (8, 32), (4, 64), (4, 32))
 """Bits, and inputs in a block."""
-TILES = (1, 2, 4)
-"""Of eight rows, in one block of a product."""
-HEAD_DIMS = (64, 128, 256, 512)
+TILES = (1, 2, 4, 8)
+"""Of eight rows, in one block of a product. The last is wide_linear.cuh's."""
+TILE_QUERIES = (8, 16)
+"""In one block of attention."""
 ELEMENTWISE_KINDS = ("copy", "add", "multiply", "silu")
+QUANTIZING = "quantizing"
+"""The product of one tile whose blocks each quantize its input."""
 
 
-def linear_kernel(bits: int, block: int, tiles: int) -> str:
-    return f"linear_int{bits}_block{block}_tiles{tiles}"
+def linear_kernel(bits: int, block: int, variant: str) -> str:
+    return f"linear_int{bits}_block{block}_{variant}"
 
 
-def attention_kernel(head_dim: int) -> str:
-    return f"attention_dim{next(most for most in HEAD_DIMS if head_dim <= most)}"
+def wide_shared_bytes(bits: int, block: int, warps: int) -> int:
+    """wide_linear.cuh's three stages."""
+    inputs, rows = 2 * UNIT, 8 * TILES[-1]
+    of_a_row, of_an_output = inputs + 8 * inputs // block, inputs * bits // 8 + 2 * inputs // block
+    return 3 * (rows * of_a_row + warps * PANEL * of_an_output)
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -39,7 +45,7 @@ class Quantized(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint64, "levels scales norm"),
         ("epsilon", c_float),
-        *_fields(c_int32, "inputs bits block"),
+        *_fields(c_int32, "inputs bits block rows"),
     )
 
 
@@ -52,36 +58,36 @@ class Heads(ctypes.Structure):
 
 
 class Moves(ctypes.Structure):
-    _fields_ = (("table", c_uint64), ("cache", Heads))
+    _fields_ = (("pass_table", c_uint64), ("cache", Heads))
 
 
 class Embed(ctypes.Structure):
-    _fields_ = (("table", c_uint64), ("matrix", Matrix), ("y", c_uint64))
+    _fields_ = (("pass_table", c_uint64), ("table", Matrix), ("y", c_uint64))
 
 
 class Linear(ctypes.Structure):
     _fields_ = (
-        ("table", c_uint64),
+        ("pass_table", c_uint64),
         ("matrix", Matrix),
         *_fields(Quantized, "x next_product"),
-        ("next_attention", Heads),
-        *_fields(c_uint64, "bias residual y counters"),
-        ("row_kind", c_int32),
+        *_fields(c_uint64, "unquantized_x bias residual y counters"),
+        *_fields(c_int32, "row_kind panels_in_a_block"),
     )
 
 
 class Attention(ctypes.Structure):
     _fields_ = (
-        ("table", c_uint64),
+        ("pass_table", c_uint64),
         ("heads", Heads),
         ("next_product", Quantized),
-        *_fields(c_uint64, "qkv y counters"),
+        *_fields(c_uint64, "qkv y span_results counters span_counters"),
+        *_fields(c_int32, "tile_heads span_slots"),
     )
 
 
 class Normalize(ctypes.Structure):
     _fields_ = (
-        ("table", c_uint64),
+        ("pass_table", c_uint64),
         ("next_product", Quantized),
         *_fields(c_uint64, "x gain residual y"),
         ("epsilon", c_float),
@@ -91,22 +97,41 @@ class Normalize(ctypes.Structure):
 
 class Elementwise(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint64, "table a b y"),
+        *_fields(c_uint64, "pass_table a b y"),
         ("factor", c_float),
         *_fields(c_int32, "kind width a_width b_width y_width row_kind selects"),
     )
 
 
 class Summarize(ctypes.Structure):
-    _fields_ = (*_fields(c_uint64, "table logits summaries"), ("vocabulary", c_int32))
+    _fields_ = (*_fields(c_uint64, "pass_table logits summaries"), ("vocabulary", c_int32))
 
 
-KERNELS: dict[str, type[ctypes.Structure]] = {
-    **{linear_kernel(*form, tiles): Linear for form in FORMATS for tiles in TILES},
-    **{attention_kernel(dim): Attention for dim in HEAD_DIMS},
-    "move_rows": Moves,
-    "embed": Embed,
-    "normalize": Normalize,
-    "elementwise": Elementwise,
-    "summarize": Summarize,
+class Kernel(NamedTuple):
+    argument: type[ctypes.Structure]
+    blocks_on_an_sm: int = 1
+    """That its registers must leave room for. The next launch's blocks start among them."""
+    shared_percent: int = 50
+    """Of an SM's L1. Kernels that differ in it can't share an SM, so only wide passes take more."""
+
+
+KERNELS = {
+    **{
+        linear_kernel(*form, variant): kernel
+        for form in FORMATS
+        for variant, kernel in {
+            QUANTIZING: Kernel(Linear, 2),
+            "tiles1": Kernel(Linear, 2),
+            "tiles2": Kernel(Linear),
+            "tiles4": Kernel(Linear),
+            "tiles8": Kernel(Linear, 1, 100),
+        }.items()
+    },
+    "attention_queries8": Kernel(Attention, 2),
+    "attention_queries16": Kernel(Attention, 2, 100),
+    "move_rows": Kernel(Moves),
+    "embed": Kernel(Embed),
+    "normalize": Kernel(Normalize, 2),
+    "elementwise": Kernel(Elementwise),
+    "summarize": Kernel(Summarize),
 }

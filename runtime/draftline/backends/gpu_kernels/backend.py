@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +14,15 @@ from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.stream import CudaStream
 from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.gpu_kernels.arguments import MOST_ROWS, MOST_SEGMENT_ROWS, TOP
-from draftline.backends.gpu_kernels.buffers import SUMMARY_WORDS, DeviceBuffers
 from draftline.backends.gpu_kernels.kernels import Kernels
-from draftline.backends.gpu_kernels.launches import Launches
+from draftline.backends.gpu_kernels.layout import Layout
 from draftline.backends.gpu_kernels.pass_table import MOST_MOVES, PassTable
-from draftline.backends.gpu_kernels.weights import DeviceWeights
 from draftline.bundle.kernel_format import PAGE
 from draftline.bundle.program import Embed, Program, Value
 from draftline.errors import DeviceError
 
-GRAPH_ROWS = (8, 16, 32, 64, 128, MOST_ROWS)
-"""The most rows of each CUDA graph."""
+_SUMMARY_WORDS = 2 * TOP + 2
+"""A row's best ids, their logits, its log-sum-exp and its pick."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class GpuKernelBackend:
         self._release.atexit = False
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._prepare(Kernels(gpu, self._stream, folder))
+            self._prepare(folder)
             on_failure.pop_all()
 
     def forward(self, segments: Sequence[Segment]) -> list[Output]:
@@ -84,22 +81,26 @@ class GpuKernelBackend:
     def close(self) -> None:
         self._release()
 
-    def _prepare(self, kernels: Kernels) -> None:
+    def _prepare(self, folder: Path | None) -> None:
         stream, program = self._stream, self._program
-        weights = DeviceWeights(stream, program, self.max_context)
-        self._buffers = DeviceBuffers(stream, program, self.page_count)
+        layout = Layout(program, stream.allocate, self.max_context, self.page_count)
+        self._buffers = layout.buffers
         self._table = PassTable(stream, self.max_context)
-        self._summaries = self._pinned_rows(MOST_ROWS, SUMMARY_WORDS)
+        self._summaries = self._pinned_rows(MOST_ROWS, _SUMMARY_WORDS)
+        """The last kernel writes them here, which saves a copy."""
         self._logits_row = self._pinned_rows(1, self.vocab_size)[0]
         self._hidden = self._pinned_rows(MOST_ROWS, self.hidden_width)
         self._states = self._pinned_rows(MOST_ROWS, program.states.width if program.states else 0)
-        launches = Launches(program, weights, self._buffers, self._table.address)
+        addresses = (self._table.address, self._summaries.ctypes.data)
+        graphs = layout.graphs(self._gpu.multiprocessors, *addresses)
+        kernels = Kernels(self._gpu, stream, folder, layout.definitions)
+        layout.weights.upload(stream)
+        self._layout = layout
         self._graphs = {}
-        for rows in GRAPH_ROWS:
-            self._table.upload([Segment.chain([0], 0, [0], [0])] * rows, [])
+        for rows, (tasks, launches) in graphs.items():
+            self._table.upload([Segment.chain([0], 0, [0], [0])] * rows, [], [])
             stream.synchronize()
-            tuned = kernels.tuned(launches.for_rows(rows))
-            self._graphs[rows] = stream.capture(partial(kernels.enqueue, tuned))
+            self._graphs[rows] = tasks, kernels.capture(kernels.tuned(launches))
 
     def _pinned_rows(self, rows: int, width: int) -> Floats:
         content = self._stream.allocate_pinned(4 * rows * width) if width else b""
@@ -136,13 +137,12 @@ class GpuKernelBackend:
         states = [each.states for each in segments if each.states is not None and program.states]
         if states:
             np.concatenate(states, out=self._states[:rows])
-        self._table.upload(segments, self._moves)
+        tasks, replay = self._graphs[next(most for most in self._graphs if rows <= most)]
+        self._table.upload(segments, tasks.words(segments), self._moves)
         self._moves = []
         if states:
             stream.upload(self._address(program.states), self._states[:rows])
-        self._graphs[next(most for most in GRAPH_ROWS if rows <= most)]()
-        if wanted:
-            stream.download(self._summaries[:wanted], self._buffers.summaries)
+        replay()
         if rows and program.hidden:
             stream.download(self._hidden[:rows], self._address(program.hidden))
         stream.synchronize()

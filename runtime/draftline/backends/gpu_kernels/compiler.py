@@ -37,19 +37,26 @@ def source_digest() -> str:
     return short_digest(*sources().values(), *OPTIONS)
 
 
-def cubin_file(folder: Path | None, sm: int) -> CachedFile:
-    return CachedFile(folder, f"kernels-sm{sm}-{source_digest()}.cubin")
+def cubin_file(folder: Path | None, sm: int, definitions: str) -> CachedFile:
+    return CachedFile(folder, f"kernels-sm{sm}-{short_digest(source_digest(), definitions)}.cubin")
 
 
-def load_module(gpu: Gpu, stream: CudaStream, folder: Path | None) -> Any:
+def compile_ahead(folder: Path | None, sm: int, definitions: str) -> CachedFile:
+    file = cubin_file(folder, sm, definitions)
+    if not file.read():
+        file.keep(compile_kernels(sm, definitions)[0])
+    return file
+
+
+def load_module(gpu: Gpu, stream: CudaStream, folder: Path | None, definitions: str) -> Any:
     """It lives as long as the stream."""
-    file = cubin_file(folder, gpu.sm)
+    file = cubin_file(folder, gpu.sm, definitions)
     if cubin := file.read():
         try:
             return stream.load_module(cubin)
         except DeviceError as error:
             logger.warning("the driver refuses %s (%s); compiling it again", file.path, error)
-    cubin, _ = compile_kernels(gpu.sm)
+    cubin, _ = compile_kernels(gpu.sm, definitions)
     try:
         module = stream.load_module(cubin)
     except DeviceError as error:
@@ -77,8 +84,8 @@ def check_architecture(sm: int) -> None:
         )
 
 
-def compile_kernels(sm: int, *more_options: str) -> tuple[bytes, str]:
-    """The cubin, and the compiler's log."""
+def compile_kernels(sm: int, definitions: str, *more_options: str) -> tuple[bytes, str]:
+    """The cubin of specialization.py's `definitions`, and the compiler's log."""
     check_architecture(sm)
     version = nvrtc_version()
     if sm not in (known := call(nvrtc.nvrtcGetSupportedArchs)):
@@ -87,9 +94,9 @@ def compile_kernels(sm: int, *more_options: str) -> tuple[bytes, str]:
             f"NVRTC {version} compiles for SM {listed}, and not for {sm}; "
             "a newer GPU needs a newer one, as in: pip install '.[gpu-cu13]'"
         )
-    logger.warning("compiling the kernels for SM %d with NVRTC %s", sm, version)
+    logger.warning("compiling a model's kernels for SM %d with NVRTC %s", sm, version)
     headers = {name.encode(): text.encode() for name, text in sources().items()}
-    main = headers.pop(_MAIN.encode())
+    main = headers.pop(_MAIN.encode()) + definitions.encode()
     program = call(
         nvrtc.nvrtcCreateProgram,
         main,

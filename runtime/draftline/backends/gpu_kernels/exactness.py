@@ -14,8 +14,8 @@ from draftline.bundle.program import Program
 from draftline.bundle.reference import Reference
 from draftline.errors import DeviceError
 
-# With a decoy row each, they reach the product for every number of tiles.
-PASS_WIDTHS = (1, 4, 11, 31)
+# With a decoy row each, they reach the product of every kind.
+PASS_WIDTHS = (1, 3, 7, 11, 31)
 
 
 def check_bits(

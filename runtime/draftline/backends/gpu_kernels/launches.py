@@ -1,7 +1,7 @@
 """Turns a program into kernel launches.
 
-A product needs its input quantized, and attention needs its keys in the cache. Wherever it can, the
-launch before does that as its blocks finish, which leaves seven launches in a layer.
+A product needs its input quantized. With few rows its own blocks do that, which leaves five
+launches in a layer. With more, the launch before does, or one in between: at most seven.
 """
 
 import ctypes
@@ -11,15 +11,20 @@ from typing import NamedTuple
 
 from draftline.backends.gpu_kernels import arguments
 from draftline.backends.gpu_kernels.arguments import (
-    ATTENTION_THREADS,
+    ATTENTION_SPAN,
     ELEMENTWISE_KINDS,
+    MOST_OWN_LEVELS,
+    MOST_ROWS,
     MOVE_THREADS,
+    QUANTIZING,
     ROW_THREADS,
     TILES,
+    UNIT,
     WARP,
-    attention_kernel,
     linear_kernel,
+    wide_shared_bytes,
 )
+from draftline.backends.gpu_kernels.attention_tasks import AttentionTasks
 from draftline.backends.gpu_kernels.buffers import DeviceBuffers
 from draftline.backends.gpu_kernels.weights import DeviceWeights, panel_count
 from draftline.bundle.program import (
@@ -34,8 +39,7 @@ from draftline.bundle.program import (
     Value,
 )
 
-_MOST_ATTENTION_TILES = 16
-_COLUMNS_IN_A_BLOCK = 8 * ROW_THREADS
+_TILE_ROWS = 8
 
 
 class Launch(NamedTuple):
@@ -43,99 +47,140 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     threads: int
     argument: ctypes.Structure
+    shared_bytes: int = 0
+    specialization: str = ""
+
+    @property
+    def function(self) -> str:
+        return f"{self.kernel}__{self.specialization}"
 
 
 class Launches:
+    """For passes of at most `rows`. Blocks that have no rows of a pass return at once."""
+
     def __init__(
-        self, program: Program, weights: DeviceWeights, buffers: DeviceBuffers, table: int
+        self,
+        program: Program,
+        weights: DeviceWeights,
+        buffers: DeviceBuffers,
+        table: int,
+        tasks: AttentionTasks,
+        rows: int,
     ) -> None:
         self._program = program
         self._weights = weights
         self._buffers = buffers
         self._table = table
-        products = [step for step in program.steps if isinstance(step, Linear)]
+        self._tasks = tasks
+        self._rows = rows
+        self._tiles = next((tiles for tiles in TILES if rows <= _TILE_ROWS * tiles), TILES[-1])
+        self._products = products = [step for step in program.steps if isinstance(step, Linear)]
         self._inputs = {step.y: buffers.quantized[n % 2] for n, step in enumerate(products)}
 
-    def for_rows(self, rows: int) -> list[Launch]:
-        """For a pass of at most `rows`. Blocks that have no rows of the pass return at once."""
+    def in_order(self, summaries: int) -> list[Launch]:
+        """The last one writes each wanted row's summary to that address."""
         program, table, steps = self._program, self._table, self._program.steps
-        launches = []
+        launches, each_row = [], (self._rows, 1)
         if program.layers:
-            grid, moves = (
-                (program.layers * program.kv_heads, 1),
-                arguments.Moves(table, self._cache(0)),
-            )
+            grid = (program.layers * program.kv_heads, 1)
+            moves = arguments.Moves(table, self._cache(0))
             launches.append(Launch("move_rows", grid, MOVE_THREADS, moves))
         for before, step, after in zip_longest([None, *steps[:-1]], steps, steps[1:]):
-            if isinstance(step, Linear) and not _prepares(before, step):
+            if isinstance(step, Linear) and not (
+                self._quantizes(step) or self._prepares(before, step)
+            ):
                 x, kind = self._address(step.x), step.x.wanted_only
                 quantize = arguments.Normalize(
                     table, self._quantized(step), x, width=step.x.width, row_kind=kind
                 )
-                launches.append(Launch("normalize", (rows, 1), ROW_THREADS, quantize))
-            launches += self._launches_of(step, after, rows)
-        logits, summaries = self._address(program.logits), self._buffers.summaries
+                launches.append(Launch("normalize", each_row, ROW_THREADS, quantize))
+            launches += self._launches_of(step, after)
+        logits = self._address(program.logits)
         summarize = arguments.Summarize(table, logits, summaries, program.logits.width)
-        return [*launches, Launch("summarize", (rows, 1), ROW_THREADS, summarize)]
+        return [*launches, Launch("summarize", each_row, ROW_THREADS, summarize)]
 
-    def _launches_of(self, step: Step, after: Step | None, rows: int) -> Iterator[Launch]:
-        table, y, counters = self._table, self._address(step.y), self._buffers.counters
+    def _quantizes(self, product: Linear) -> bool:
+        """Whether its blocks quantize its input themselves."""
+        inputs = product.x.width + -product.x.width % UNIT
+        return self._rows <= _TILE_ROWS and self._rows * inputs <= MOST_OWN_LEVELS
+
+    def _prepares(self, step: Step | None, product: Linear) -> bool:
+        """Whether the launch of `step` quantizes the input of the `product` that follows it."""
+        if step is None or step.y is not product.x or self._quantizes(product):
+            return False
+        # A norm needs a whole row, which only Norm's blocks have.
+        return isinstance(step, Norm) or (isinstance(step, Linear | Attention) and not product.norm)
+
+    def _launches_of(self, step: Step, after: Step | None) -> Iterator[Launch]:
+        table, y = self._table, self._address(step.y)
         prepared = arguments.Quantized()
-        if isinstance(after, Linear) and _prepares(step, after):
+        if isinstance(after, Linear) and self._prepares(step, after):
             prepared = self._quantized(after)
         match step:
             case Embed():
                 embed = arguments.Embed(table, self._weights.matrix(step.table), y)
-                yield Launch("embed", (rows, 1), ROW_THREADS, embed)
+                yield self._by_columns("embed", embed, step.y.width)
             case Linear():
-                yield self._product(step, after, prepared, rows)
+                yield self._product(step, prepared)
             case Attention():
-                qkv, grid = self._address(step.qkv), (step.heads, min(rows, _MOST_ATTENTION_TILES))
-                attend = arguments.Attention(table, self._heads(step), prepared, qkv, y, counters)
-                kernel = attention_kernel(self._program.head_dim)
-                yield Launch(kernel, grid, ATTENTION_THREADS, attend)
+                yield self._attention(step, prepared)
             case Norm():
                 normalize = arguments.Normalize(
                     *(table, prepared, self._address(step.x), self._weights.vector(step.gain)),
                     *(self._address(step.residual), y, step.gain.epsilon),
                     *(step.y.width, step.y.wanted_only),
                 )
-                yield Launch("normalize", (rows, 1), ROW_THREADS, normalize)
+                yield Launch("normalize", (self._rows, 1), ROW_THREADS, normalize)
             case Elementwise():
                 operation = self._elementwise(step.y, step.a, step.kind)
                 if isinstance(step.b, Value):
                     operation.b, operation.b_width = self._address(step.b), step.b.width
                 else:
                     operation.factor = step.b
-                yield _elementwise_launch(operation, rows)
+                yield self._by_columns("elementwise", operation, step.y.width)
             case Copy():
                 for part in step.parts:
                     copy = self._elementwise(step.y, part.x, "copy")
                     copy.a, copy.y, copy.width = copy.a + 4 * part.first, y, part.width
                     y += 4 * part.width
-                    yield _elementwise_launch(copy, rows)
+                    yield self._by_columns("elementwise", copy, part.width)
 
-    def _product(
-        self, step: Linear, after: Step | None, prepared: arguments.Quantized, rows: int
-    ) -> Launch:
+    def _by_columns(self, kernel: str, argument: ctypes.Structure, width: int) -> Launch:
+        return Launch(kernel, (self._rows, -(-width // ROW_THREADS)), ROW_THREADS, argument)
+
+    def _product(self, step: Linear, prepared: arguments.Quantized) -> Launch:
+        """With a warp for each panel, until it is tuned."""
         product = arguments.Linear(
             self._table,
             self._weights.matrix(step.matrix, step.gate),
             self._quantized(step),
             prepared,
-            self._heads(after) if isinstance(after, Attention) else arguments.Heads(),
-            self._weights.vector(step.bias),
-            self._address(step.residual),
-            self._address(step.y),
-            self._buffers.counters,
-            step.y.wanted_only,
+            unquantized_x=self._address(step.x),
+            bias=self._weights.vector(step.bias),
+            residual=self._address(step.residual),
+            y=self._address(step.y),
+            counters=self._buffers.counters,
+            row_kind=step.y.wanted_only,
+            panels_in_a_block=1,
         )
-        tiles = next((tiles for tiles in TILES if rows <= 8 * tiles), TILES[-1])
+        tiles = self._tiles
+        variant = QUANTIZING if self._quantizes(step) else f"tiles{tiles}"
         # Row groups come first, so that those of one panel run together and share it through L2.
-        grid = (-(-rows // (8 * tiles)), panel_count(step.matrix))
-        return Launch(
-            linear_kernel(step.matrix.bits, step.matrix.block, tiles), grid, WARP, product
+        grid = (-(-self._rows // (_TILE_ROWS * tiles)), panel_count(step.matrix))
+        kernel = linear_kernel(step.matrix.bits, step.matrix.block, variant)
+        is_wide = tiles == TILES[-1]
+        shared_bytes = wide_shared_bytes(step.matrix.bits, step.matrix.block, 1) if is_wide else 0
+        return Launch(kernel, grid, WARP, product, shared_bytes)
+
+    def _attention(self, step: Attention, prepared: arguments.Quantized) -> Launch:
+        buffers, tasks = self._buffers, self._tasks
+        attend = arguments.Attention(
+            *(self._table, self._heads(step), prepared),
+            *(self._address(step.qkv), self._address(step.y), buffers.span_results),
+            *(buffers.counters, buffers.span_counters, tasks.tile_heads, tasks.span_slots),
         )
+        grid = (step.heads // tasks.tile_heads, tasks.at_once)
+        return Launch(tasks.kernel, grid, ATTENTION_SPAN, attend, tasks.shared_bytes)
 
     def _elementwise(self, y: Value, a: Value, kind: str) -> arguments.Elementwise:
         return arguments.Elementwise(
@@ -152,10 +197,17 @@ class Launches:
 
     def _quantized(self, step: Linear) -> arguments.Quantized:
         matrix, norm = step.matrix, step.norm
+        # Graphs whose products have as many tiles share their layout, and so their kernels.
+        room = MOST_ROWS if self._tiles == TILES[-1] else _TILE_ROWS * self._tiles
         return arguments.Quantized(
             *self._inputs[step.y],
             *(self._weights.vector(norm), norm.epsilon if norm else 0),
-            *(matrix.inputs, matrix.bits, matrix.block),
+            *(
+                matrix.inputs,
+                matrix.bits,
+                matrix.block,
+                self._rows if self._quantizes(step) else room,
+            ),
         )
 
     def _cache(self, layer: int) -> arguments.Heads:
@@ -181,16 +233,3 @@ class Launches:
 
     def _address(self, value: Value | None) -> int:
         return self._buffers.values[value] if value else 0
-
-
-def _prepares(step: Step | None, product: Linear) -> bool:
-    """Whether the launch of `step` quantizes the input of the `product` that follows it."""
-    if step is None or step.y is not product.x:
-        return False
-    # A norm needs a whole row, which only Norm's blocks have.
-    return isinstance(step, Norm) or (isinstance(step, Linear | Attention) and not product.norm)
-
-
-def _elementwise_launch(operation: arguments.Elementwise, rows: int) -> Launch:
-    grid = (rows, -(-operation.width // _COLUMNS_IN_A_BLOCK))
-    return Launch("elementwise", grid, ROW_THREADS, operation)

@@ -7,8 +7,9 @@ from draftline.backends.base import Backend
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
 from draftline.backends.gpu_kernels.buffers import working_bytes
-from draftline.backends.gpu_kernels.compiler import check_architecture, compile_kernels, cubin_file
+from draftline.backends.gpu_kernels.compiler import check_architecture, compile_ahead
 from draftline.backends.gpu_kernels.exactness import check_bits
+from draftline.backends.gpu_kernels.layout import kernel_definitions
 from draftline.backends.memory import fit_cache, log_cache
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle
@@ -45,21 +46,20 @@ def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
     return backends
 
 
-def build_kernels(bundle: Bundle, settings: Settings, sm: int | None) -> Path:
+def build_kernels(bundle: Bundle, settings: Settings, sm: int | None) -> list[Path]:
     """For this GPU, where they are also run and checked, or ahead of time for `sm`."""
     if sm is None:
         for backend in open_backends(bundle, settings).values():
             backend.close()
-        file = cubin_file(settings.engine_cache, Gpu().sm)
-    else:
-        for role in bundle.manifest.models:
-            read_program(bundle, role)
-        file = cubin_file(settings.engine_cache, sm)
+        sm = Gpu().sm
+    sources = [kernel_definitions(read_program(bundle, role)) for role in bundle.manifest.models]
+    files = [compile_ahead(settings.engine_cache, sm, source) for source in dict.fromkeys(sources)]
+    for file in files:
         if not file.read():
-            file.keep(compile_kernels(sm)[0])
-    if not file.read():
-        raise DeviceError(f"can't write {file.path}; name a writable folder with --engine-cache")
-    return file.path
+            raise DeviceError(
+                f"can't write {file.path}; name a writable folder with --engine-cache"
+            )
+    return [file.path for file in files]
 
 
 def _leave_page_cache(gpu: Gpu, bundle: Bundle) -> None:

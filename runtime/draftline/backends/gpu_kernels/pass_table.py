@@ -9,7 +9,8 @@ import numpy as np
 
 from draftline.backends.base import Segment
 from draftline.backends.gpu.stream import CudaStream
-from draftline.backends.gpu_kernels.arguments import MOST_ROWS, MOST_SEGMENT_ROWS, QUERY_TILE
+from draftline.backends.gpu_kernels.arguments import MOST_ROWS, MOST_SEGMENT_ROWS
+from draftline.backends.gpu_kernels.attention_tasks import MOST_TASKS
 from draftline.bundle.kernel_format import PAGE
 
 MOST_MOVES = 1024
@@ -22,19 +23,18 @@ _SEEN = struct.Struct(f"<{MOST_SEGMENT_ROWS // 32}I")
 class PassTable:
     def __init__(self, stream: CudaStream, max_context: int) -> None:
         self._stream = stream
-        # Each row can be a segment, a tile, and wanted.
-        per_row = _ROW_WORDS + _SEGMENT_WORDS + -(-max_context // PAGE) + 1 + 1 + _NOISE_WORDS
-        size = 4 * (_HEADER_WORDS + MOST_ROWS * per_row + 2 * MOST_MOVES)
+        # Each row can be a segment, and wanted.
+        per_row = _ROW_WORDS + _SEGMENT_WORDS + -(-max_context // PAGE) + 1 + _NOISE_WORDS
+        size = 4 * (_HEADER_WORDS + MOST_ROWS * per_row + 2 * MOST_TASKS + 2 * MOST_MOVES)
         self._pinned = stream.allocate_pinned(size).view(np.uint32)
         self.address = stream.allocate(size)
 
-    def upload(self, segments: Sequence[Segment], moves: Sequence[int]) -> None:
-        """`moves` are pairs of places in the cache."""
+    def upload(self, segments: Sequence[Segment], tasks: list[int], moves: list[int]) -> None:
+        """`tasks` are AttentionTasks' words, and `moves` are pairs of places in the cache."""
         row_count = sum(len(segment.tokens) for segment in segments)
         lists_at, first_row = _HEADER_WORDS + _ROW_WORDS * row_count, 0
         rows: list[int] = []
         lists: list[int] = []
-        tiles: list[int] = []
         wanted: list[int] = []
         noise: list[int] = []
         for segment in segments:
@@ -44,16 +44,15 @@ class PassTable:
                 rows += (token, at, *depth_and_seen)
             pages = segment.pages[: -(-(segment.start + count) // PAGE)]
             lists += (first_row, count, segment.start, *pages)
-            tiles += range(first_row, first_row + count, QUERY_TILE)
             wanted += [first_row + row for row in segment.wanted]
             noise += _noise_words(segment, tree)
             first_row += count
         wanted_at = lists_at + len(lists)
-        tiles_at = wanted_at + len(wanted)
-        moves_at = tiles_at + len(tiles)
-        header = [row_count, len(wanted), wanted_at, len(tiles), tiles_at]
+        tasks_at = wanted_at + len(wanted)
+        moves_at = tasks_at + len(tasks)
+        header = [row_count, len(wanted), wanted_at, len(tasks) // 2, tasks_at]
         header += [len(moves) // 2, moves_at, moves_at + len(moves)]
-        words = array("I", [*header, *rows, *lists, *wanted, *tiles, *moves, *noise])
+        words = array("I", [*header, *rows, *lists, *wanted, *tasks, *moves, *noise])
         used = self._pinned[: len(words)]
         used.data[:] = words
         self._stream.upload(self.address, used)

@@ -1,6 +1,6 @@
-"""Puts a program's weights on the device, in the order in which linear.cuh loads them."""
+"""Puts a program's weights on the device, in the order in which matrix.cuh loads them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -36,25 +36,29 @@ class DeviceWeights:
     """They share one allocation, since the driver rounds each large one up to 2 MB. The host
     holds only a few panels at a time."""
 
-    def __init__(self, stream: CudaStream, program: Program, positions: int) -> None:
-        self._stream = stream
-        self._staging = stream.allocate_pinned(_STAGING_BYTES)
-        matrices, vectors = _matrices(program), _vectors(program)
-        tables = {rotation: rotation.tables(positions) for rotation in _rotations(program)}
+    def __init__(self, allocate: Callable[[int], int], program: Program, positions: int) -> None:
+        self._positions = positions
+        matrices, self._arrays = _matrices(program), _vectors(program)
+        rotations = list(_rotations(program))
         sizes = [size(matrix) for matrix, _ in matrices for size in (level_bytes, scale_bytes)]
-        sizes += [array.nbytes for array in vectors]
-        sizes += [table.nbytes for pair in tables.values() for table in pair]
+        sizes += [array.nbytes for array in self._arrays]
+        sizes += [4 * positions * rotation.frequencies for rotation in rotations for _ in range(2)]
         *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-        start = stream.allocate(max(total, 1))
+        start = allocate(max(total, 1))
         places = (start + offset for offset in offsets)
-        self._matrices = {
-            key: self._put_matrix(*key, next(places), next(places)) for key in matrices
-        }
-        self._vectors = {id(array): self._put(next(places), array) for array in vectors}
-        self.rotations = {
-            rotation: [self._put(next(places), table) for table in pair]
-            for rotation, pair in tables.items()
-        }
+        self._matrices = {key: (next(places), next(places)) for key in matrices}
+        self._vectors = {id(array): next(places) for array in self._arrays}
+        self.rotations = {rotation: (next(places), next(places)) for rotation in rotations}
+
+    def upload(self, stream: CudaStream) -> None:
+        staging = stream.allocate_pinned(_STAGING_BYTES)
+        for address, array in self._contents():
+            content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            for start in range(0, len(content), _STAGING_BYTES):
+                piece = content[start : start + _STAGING_BYTES]
+                staging[: len(piece)] = piece
+                stream.upload(address + start, staging[: len(piece)])
+                stream.synchronize()
 
     def matrix(self, matrix: Matrix, gate: int = 0) -> arguments.Matrix:
         addresses = self._matrices[matrix, bool(gate)]
@@ -64,24 +68,23 @@ class DeviceWeights:
         vector = vector.values if isinstance(vector, Gain) else vector
         return 0 if vector is None else self._vectors[id(vector)]
 
-    def _put_matrix(self, matrix: Matrix, gated: bool, levels: int, scales: int) -> tuple[int, int]:
-        panels = panel_count(matrix)
-        panel_levels, panel_scales = level_bytes(matrix) // panels, scale_bytes(matrix) // panels
-        step = max(1, _STAGING_BYTES // panel_levels)
-        for first in range(0, panels, step):
-            packed = _pack(matrix, gated, first, min(step, panels - first))
-            self._put(levels + first * panel_levels, packed[0])
-            self._put(scales + first * panel_scales, packed[1])
-        return levels, scales
-
-    def _put(self, address: int, array: NDArray[Any]) -> int:
-        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        for start in range(0, len(content), _STAGING_BYTES):
-            piece = content[start : start + _STAGING_BYTES]
-            self._staging[: len(piece)] = piece
-            self._stream.upload(address + start, self._staging[: len(piece)])
-            self._stream.synchronize()
-        return address
+    def _contents(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        for (matrix, gated), (levels, scales) in self._matrices.items():
+            panels = panel_count(matrix)
+            panel_levels, panel_scales = (
+                level_bytes(matrix) // panels,
+                scale_bytes(matrix) // panels,
+            )
+            step = max(1, _STAGING_BYTES // panel_levels)
+            for first in range(0, panels, step):
+                packed = _pack(matrix, gated, first, min(step, panels - first))
+                yield levels + first * panel_levels, packed[0]
+                yield scales + first * panel_scales, packed[1]
+        for array in self._arrays:
+            yield self._vectors[id(array)], array
+        for rotation, addresses in self.rotations.items():
+            tables = (table[: self._positions] for table in rotation.tables(self._positions))
+            yield from zip(addresses, tables, strict=True)
 
 
 def _matrices(program: Program) -> list[tuple[Matrix, bool]]:

@@ -24,9 +24,10 @@ from draftline.bundle.program import (
     Value,
 )
 
-SEGMENT_ROWS = (1, 7, 13, 30, 70, 35)
-"""They reach each number of tiles, and cross pages and attention's stages."""
-CONTEXT = sum(SEGMENT_ROWS) + 1
+SEGMENT_ROWS = (1, 3, 7, 13, 30, 70, 35)
+"""With a decoy each, they reach each kind of product, and cross pages."""
+LONG_SEGMENT_ROWS = (*SEGMENT_ROWS, 94, 3, 1, 127, 120, 30, 5)
+"""A tree's last row is stored in the next span of attention, and another tree straddles two."""
 _TOKENS = 50
 
 
@@ -40,9 +41,14 @@ def operator_programs() -> Iterator[tuple[str, Program]]:
         },
         "attention, heads of 16 with a window": partial(_attention, 16, window=21),
         "attention, heads of 64": partial(_attention, 64),
+        "attention, groups of three heads": partial(
+            _attention, 48, window=270, heads=6, kv_heads=2
+        ),
+        "attention, a group of twelve heads": partial(_attention, 16, heads=12, kv_heads=1),
         "attention, heads of 80 with norms": partial(_attention, 80, norms=True),
         "attention, heads of 256 with a window": partial(_attention, 256, window=40, heads=2),
         "attention, heads of 272": partial(_attention, 272, heads=2),
+        "attention, heads of 512": partial(_attention, 512, heads=1, kv_heads=1),
         "attention over a whole block": partial(_attention, 32, sees_all=True),
     }
     for seed, (name, build) in enumerate(cases.items()):
@@ -52,7 +58,8 @@ def operator_programs() -> Iterator[tuple[str, Program]]:
 def gives_the_cpus_bits(backend: Backend, program: Program) -> bool:
     """The GPU runs the text in segments, each after a wrong branch, on pages in reverse order."""
     sees_all = any(isinstance(step, Attention) and step.sees_all for step in program.steps)
-    widths, decoys = ((SEGMENT_ROWS[-1],), 0) if sees_all else (SEGMENT_ROWS, 1)
+    segment_rows: tuple[int, ...] = LONG_SEGMENT_ROWS if program.layers else SEGMENT_ROWS
+    widths, decoys = ((SEGMENT_ROWS[-1],), 0) if sees_all else (segment_rows, 1)
     tokens = [(7 * position) % _TOKENS for position in range(sum(widths))]
     states = RandomWeights(0).normal(len(tokens), program.states.width) if program.states else None
     logits, hidden = run_text(program, tokens, states)
@@ -97,8 +104,9 @@ def _row_operators(weights: RandomWeights) -> Program:
 
 
 def _products(bits: int, block: int, weights: RandomWeights) -> Program:
-    """Each prepares the next one's input. Only blocks of 32 can be ragged."""
-    width, inner = (5 * block, 3 * block) if block > 32 else (300, 76)
+    """Each prepares the next one's input. Eight rows of the first are too many for its blocks to
+    quantize. Only blocks of 32 can be ragged."""
+    width, inner = (2048 + block, 3 * block) if block > 32 else (2092, 76)
     matrix = partial(weights.matrix, bits=bits, block=block)
     x, norm, bias = Value(width), weights.gain(width), weights.normal(2 * inner)
     first = Linear(Value(inner), x, matrix(2 * inner, width), norm, bias, gate=GATES.index("silu"))
@@ -112,11 +120,12 @@ def _attention(
     weights: RandomWeights,
     *,
     heads: int = 4,
+    kv_heads: int = 0,
     window: int = 0,
     norms: bool = False,
     sees_all: bool = False,
 ) -> Program:
-    x, kv_heads = Value(64), heads // 2
+    x, kv_heads = Value(64), kv_heads or heads // 2
     columns = (heads + 2 * kv_heads) * dim
     qkv = Linear(Value(columns), x, weights.matrix(columns, 64, 8, 64, gain=2))
     query_norm, key_norm = (weights.gain(dim) if norms else None for _ in range(2))

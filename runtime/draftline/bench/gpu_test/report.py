@@ -1,14 +1,17 @@
 """Runs each comparison and each timing, and gathers what a user can paste into a report."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 from draftline.backends.cpu.direct import run_text
 from draftline.backends.gpu.driver import Gpu, bindings_version
 from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
-from draftline.backends.gpu_kernels.compiler import check_architecture, nvrtc_version
+from draftline.backends.gpu_kernels.compiler import check_architecture, compile_ahead, nvrtc_version
 from draftline.backends.gpu_kernels.exactness import text_logits
+from draftline.backends.gpu_kernels.layout import kernel_definitions
 from draftline.bench.gpu_test import random_models
 from draftline.bench.gpu_test.answers import answers_as_the_cpu
 from draftline.bench.gpu_test.operators import gives_the_cpus_bits, operator_programs
@@ -16,8 +19,9 @@ from draftline.bench.gpu_test.speed import PassCost, copy_bandwidth, pass_cost
 from draftline.bundle.program import Program
 from draftline.errors import NumericalError
 from draftline.system import jetson
+from draftline.system.machine import usable_cores
 
-_SIZES = Sizes(max_context=256, page_count=24, max_rows=16)
+_SIZES = Sizes(max_context=576, page_count=24, max_rows=16)
 _TEXT = list(range(48))
 
 
@@ -45,22 +49,30 @@ def run_gpu_test(on_result: Callable[[str, bool], None], *, timed: bool = True) 
         report.same_as_the_cpu[subject] = same
         on_result(subject, same)
 
-    for name, program in operator_programs():
+    operators = dict(operator_programs())
+    shapes = (random_models.DRAFT, random_models.TARGET)
+    models = {
+        (shape, bits): random_models.random_model(shape, bits)
+        for bits in (8, 4)
+        for shape in shapes
+    }
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        sources = map(kernel_definitions, [*models.values(), *operators.values()])
+        list(pool.map(partial(compile_ahead, None, gpu.sm), sources))
+
+    for name, program in operators.items():
         with load(program) as backend:
             record(name, gives_the_cpus_bits, backend, program)
     bandwidth = copy_bandwidth(gpu) if timed else 0
     report.copy_gigabytes_per_second = bandwidth / 1e9
-    for bits in (8, 4):
-        small = random_models.random_model(random_models.DRAFT, bits)
+    for (shape, bits), program in models.items():
+        name = f"{shape.name} in int{bits}"
         # The small model drafts for itself too, so that drafts are accepted.
-        for shape in (random_models.DRAFT, random_models.TARGET):
-            name, program = f"{shape.name} in int{bits}", random_models.random_model(shape, bits)
-            with ExitStack() as loaded:
-                target, draft = (loaded.enter_context(load(each)) for each in (program, small))
-                record(f"{name}, logits", _same_logits, target, program)
-                record(f"{name}, answers with drafts", answers_as_the_cpu, program, target, draft)
-                if timed:
-                    report.passes[name] = pass_cost(target, program, bandwidth)
+        with load(program) as target, load(models[random_models.DRAFT, bits]) as draft:
+            record(f"{name}, logits", _same_logits, target, program)
+            record(f"{name}, answers with drafts", answers_as_the_cpu, program, target, draft)
+            if timed:
+                report.passes[name] = pass_cost(target, program, bandwidth)
     return report
 
 
