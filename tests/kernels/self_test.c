@@ -10,6 +10,7 @@
 #define EXPECT(condition) do { if (!(condition)) { printf("line %d: %s\n", __LINE__, #condition); exit(1); } } while (0)
 
 static uint64_t state, digest;
+static int64_t last_task_count;
 
 static uint32_t next(void) { return (state = state * 6364136223846793005u + 1442695040888963407u) >> 32; }
 
@@ -25,10 +26,11 @@ static void absorb(const float *y, int64_t count) {
 }
 
 static void run_backwards(const Pool *pool, void (*task)(void *, size_t), size_t count, void *data) {
+    last_task_count = count;
     while (count--) task(data, count);
 }
 
-static const Pool pool = {run_backwards, NULL};
+static Pool pool = {run_backwards, NULL, 1};
 
 static double rms(const float *x, int64_t count, float epsilon) {
     double sum = 0;
@@ -62,6 +64,7 @@ static void test_linear(const InstructionSet *set, MatrixShape m, int64_t rows, 
 
     Linear l = {m, packed, x, extras ? norm : NULL, extras ? bias : NULL, extras ? residual : NULL, 1e-5f, rows, y};
     EXPECT(!run_linear(set, &pool, &l));
+    EXPECT(last_task_count == panel_count(&m) || last_task_count % pool.threads == 0);
     absorb(y, rows * width);
     for (int64_t row = 0; row < rows; row += 1 + rows / 5)
         for (int64_t column = 0; column < width; column++) {
@@ -133,6 +136,7 @@ static void test_attention(const InstructionSet *set, Attention a, bool with_nor
     }
     a.qkv = qkv, a.y = y, a.past = 0, a.rows = past, a.parents = chain;
     EXPECT(!run_attention(set, &pool, &a, 1));
+    EXPECT(!past || last_task_count >= MIN(pool.threads, past * a.heads));
     a.qkv = qkv + past * in, a.y = y + past * out, a.past = past, a.rows = rows, a.parents = tree;
     /* Another sequence prefills the same text in this pass, on pages of its own. */
     Attention batch[] = {a, a};
@@ -175,6 +179,7 @@ int main(void) {
     static const MatrixShape shapes[] = {
         {33, 128, 8, 128, GATE_NONE}, {70, 200, 8, 64, GATE_SILU}, {1, 5, 8, 32, GATE_NONE},
         {95, 160, 4, 32, GATE_NONE},  {34, 77, 4, 32, GATE_GELU_TANH}, {40, 190, 4, 64, GATE_NONE},
+        {2100, 32, 8, 32, GATE_NONE}, /* more panels than threads */
     };
     static const int64_t widths[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 16, 17, 99};
     static const Attention attentions[] = {
@@ -191,6 +196,7 @@ int main(void) {
     const InstructionSet *set;
     for (int64_t rank = 0; (set = find_instruction_set(rank)); rank++) {
         state = digest = 1;
+        pool.threads = (int64_t[]){2, 64, 6}[rank]; /* which must change no digest either */
         for (size_t s = 0; s < COUNT(shapes); s++) {
             for (size_t w = 0; w < COUNT(widths); w++) test_linear(set, shapes[s], widths[w], w % 2, false);
             test_linear(set, shapes[s], 3, false, true);

@@ -5,7 +5,7 @@ static void run_in_turn(const Pool *pool, void (*task)(void *, size_t), size_t c
     for (size_t i = 0; i < count; i++) task(data, i);
 }
 
-static const Pool in_turn = {run_in_turn, NULL};
+static const Pool in_turn = {run_in_turn, NULL, 1};
 
 EXPORT const char *draftline_linear(const Linear *linear) {
     return run_linear(selected_instruction_set(), &in_turn, linear);

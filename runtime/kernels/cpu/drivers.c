@@ -5,11 +5,11 @@
 
 enum {
     /* Tasks long enough to keep the prefetcher running, and many enough to balance the threads. */
-    LINEAR_TASKS = 16,
+    LEAST_LINEAR_TASKS = 16,
     MAX_TASK_BYTES = 1 << 20,
     /* Below this many values, waking the pool costs more than it saves. */
     PARALLEL_VALUES = 1 << 14,
-    QUERIES_PER_TASK = 4 * QUERY_TILE,
+    MOST_QUERIES_PER_TASK = 4 * QUERY_TILE,
 };
 
 static const char out_of_memory[] = "out of memory";
@@ -42,7 +42,8 @@ static void multiply_task(void *data, size_t task) {
 const char *run_linear(const InstructionSet *set, const Pool *pool, const Linear *linear) {
     const MatrixShape *m = &linear->shape;
     if (linear->rows == 0) return NULL;
-    const int64_t tasks = LINEAR_TASKS * CEIL_DIV(draftline_packed_bytes(m), LINEAR_TASKS * MAX_TASK_BYTES);
+    const int64_t round = pool->threads * CEIL_DIV(LEAST_LINEAR_TASKS, pool->threads);
+    const int64_t tasks = round * CEIL_DIV(draftline_packed_bytes(m), round * MAX_TASK_BYTES);
     LinearJob job = {set, linear, malloc(linear->rows * block_count(m) * sizeof(Activations)),
                      MIN(tasks, panel_count(m))};
     if (!job.activations) return out_of_memory;
@@ -88,6 +89,12 @@ static void attend_task(void *data, size_t task) {
 
 static int64_t query_count(const Attention *a) { return a->rows * (a->heads / a->kv_heads); }
 
+static int64_t count_runs(const Attention *segments, int64_t count, int64_t queries_per_run) {
+    int64_t runs = 0;
+    for (const Attention *a = segments; a < segments + count; a++) runs += CEIL_DIV(query_count(a), queries_per_run);
+    return runs;
+}
+
 static const char *check_segment(const Attention *a) {
     if (a->past < 0 || a->past + a->rows > a->own_pages * PAGE) return "a segment does not fit in its pages";
     for (int64_t i = 0; i < a->own_pages; i++)
@@ -98,22 +105,24 @@ static const char *check_segment(const Attention *a) {
 }
 
 const char *run_attention(const InstructionSet *set, const Pool *pool, const Attention *segments, int64_t count) {
-    int64_t rows = 0, run_count = 0;
+    int64_t rows = 0, per_run = MOST_QUERIES_PER_TASK;
     for (const Attention *a = segments; a < segments + count; a++) {
         const char *fault = check_segment(a);
         if (fault) return fault;
         rows += a->rows;
-        run_count += CEIL_DIV(query_count(a), QUERIES_PER_TASK);
     }
     if (rows == 0) return NULL;
+    /* Queries that run apart each read the keys, which is better than leaving threads idle. */
+    while (per_run > 1 && segments->kv_heads * count_runs(segments, count, per_run) < pool->threads) per_run /= 2;
+    const int64_t run_count = count_runs(segments, count, per_run);
     QueryRun *runs = malloc(run_count * sizeof(QueryRun) + rows * sizeof(int32_t)), *run = runs;
     if (!runs) return out_of_memory;
     int32_t *depths = (int32_t *)(runs + run_count);
     for (const Attention *a = segments; a < segments + count; depths += a->rows, a++) {
         for (int64_t row = 0; row < a->rows; row++)
             depths[row] = a->parents[row] < 0 ? 0 : depths[a->parents[row]] + 1;
-        for (int64_t first = 0; first < query_count(a); first += QUERIES_PER_TASK)
-            *run++ = (QueryRun){a, depths, first, MIN(first + QUERIES_PER_TASK, query_count(a))};
+        for (int64_t first = 0; first < query_count(a); first += per_run)
+            *run++ = (QueryRun){a, depths, first, MIN(first + per_run, query_count(a))};
     }
 
     const int64_t kv_heads = segments->kv_heads;

@@ -104,6 +104,7 @@ INLINE int64_t score_stride(const Attention *a) { return CEIL_DIV(a->past + a->r
 typedef struct Pool {
     void (*run)(const struct Pool *, void (*task)(void *, size_t), size_t count, void *data);
     const void *context;
+    int64_t threads;
 } Pool;
 
 /* These return NULL, or the cause of a failure. */
@@ -121,6 +122,8 @@ const InstructionSet *find_instruction_set(int64_t rank);
 EXPORT const char *draftline_instruction_set(int64_t rank);
 EXPORT bool draftline_select_instruction_set(int64_t rank);
 const InstructionSet *selected_instruction_set(void);
+/* For the sessions that this thread creates next. ONNX Runtime doesn't tell an operator the size of its pool. */
+EXPORT void draftline_expect_threads(int64_t count);
 
 /* Zero when the shape is not one that the kernels take. */
 EXPORT int64_t draftline_packed_bytes(const MatrixShape *);

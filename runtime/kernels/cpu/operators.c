@@ -57,7 +57,7 @@ static void run_on_session_pool(const Pool *pool, void (*task)(void *, size_t), 
 typedef struct {
     const InstructionSet *set;
     MatrixShape shape;
-    int64_t layer, heads, window;
+    int64_t threads, layer, heads, window;
     bool sees_all;
     float epsilon, scale;
 } Kernel;
@@ -85,7 +85,7 @@ static void *compute_linear(void *kernel, void *context) {
     REQUIRE(!residual.data || residual.size == rows * width, "residual must have the result's shape");
     Linear linear = {k->shape, packed.data, x.data, norm.data, bias.data, residual.data, k->epsilon, rows, NULL};
     TRY(create_output(context, rows, width, &linear.y));
-    return failure(run_linear(k->set, &(Pool){run_on_session_pool, context}, &linear));
+    return failure(run_linear(k->set, &(Pool){run_on_session_pool, context, k->threads}, &linear));
 }
 
 static void *read_epsilon(const void *info, Kernel *k) { return ort.KernelInfoGetAttribute_float(info, "epsilon", &k->epsilon); }
@@ -182,7 +182,7 @@ static void *compute_attention(void *kernel, void *context) {
     Attention *segments = malloc(count * sizeof(Attention));
     REQUIRE(segments, "out of memory");
     const char *fault = split_segments(&layout, cos.dims[0], common, segments);
-    if (!fault) fault = run_attention(k->set, &(Pool){run_on_session_pool, context}, segments, count);
+    if (!fault) fault = run_attention(k->set, &(Pool){run_on_session_pool, context, k->threads}, segments, count);
     free(segments);
     return failure(fault);
 }
@@ -206,8 +206,12 @@ static size_t output_count(const CustomOp *op) { return 1; }
 static int output_type(const CustomOp *op, size_t i) { return TENSOR_FLOAT; }
 static int output_port(const CustomOp *op, size_t i) { return PORT_REQUIRED; }
 
+static _Thread_local int64_t expected_threads = 1;
+
+void draftline_expect_threads(int64_t count) { expected_threads = MAX(count, 1); }
+
 static void *create_kernel(const CustomOp *op, const void *api, const void *info, void **out) {
-    Kernel kernel = {.set = selected_instruction_set()};
+    Kernel kernel = {.set = selected_instruction_set(), .threads = expected_threads};
     TRY(self(op)->read_attributes(info, &kernel));
     REQUIRE(*out = malloc(sizeof kernel), "out of memory");
     memcpy(*out, &kernel, sizeof kernel);

@@ -30,6 +30,7 @@ class KernelBackend:
         self.max_rows = model.max_rows(bundle.manifest.max_draft)
         self.page_count = settings.pages_of(model)
         self.hidden_width = model.states_out
+        library.expect_threads(settings.threads)
         self._session = session = CpuSession(
             bundle, role, "kernels", settings.threads, library.path
         )

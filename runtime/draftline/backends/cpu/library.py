@@ -45,6 +45,10 @@ class KernelLibrary:
         self.c.draftline_select_instruction_set(ctypes.c_int64(self.instruction_sets.index(name)))
         self.selected = name
 
+    def expect_threads(self, count: int) -> None:
+        """The sessions that this thread creates afterwards divide their work for so many."""
+        self.c.draftline_expect_threads(ctypes.c_int64(count))
+
     def packed_bytes(self, shape: MatrixShape) -> int:
         return int(self.c.draftline_packed_bytes(ctypes.byref(shape)))
 
