@@ -77,6 +77,13 @@ def test_a_batch_with_shared_prefixes_in_a_small_cache(driver, tiny_bundle):
     assert sum(result.stats.cached_tokens for result in gpu) > 100
 
 
+def test_long_prompts_whose_spans_run_at_once_give_the_cpus_ids(tiny_bundle):
+    prompts = [np.random.default_rng(n).integers(3, 320, n).tolist() for n in (245, 300)]
+    with emulated_gpu(sm=90, multiprocessors=132), on_both(tiny_bundle()) as sides:
+        cpu, gpu = (side.pipeline.generate_many(prompts, max_tokens=20) for side in sides)
+    assert [result.token_ids for result in gpu] == [result.token_ids for result in cpu]
+
+
 def test_every_head_drafts_as_on_the_cpu(driver, head_bundle):
     with on_both(head_bundle("int8")) as sides:
         for name in HEAD_NAMES:

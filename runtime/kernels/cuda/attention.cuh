@@ -66,16 +66,17 @@ INLINE void start_staging_values(const Heads &h, int64 page, int first_column, u
 
 /* Of one slot of a page, for every query. */
 template <int OWN> INLINE void score(const Tile &tile, int64 page, int slot, const AttentionMemory<OWN> &memory) {
-    _Pragma("unroll 1") for (int first = 0; first < tile.h.dim; first += COLUMNS) {
+    constexpr int KEPT = COLUMNS / OWN; /* of a key's values, as many as there are registers for */
+    _Pragma("unroll 1") for (int first = 0; first < tile.h.dim; first += KEPT) {
         const uint16 *column = tile.h.keys + page + first * PAGE + lane_index();
-        const int columns = tile.h.dim % COLUMNS ? tile.h.dim - first : COLUMNS;
-        float key[COLUMNS];
-        UNROLL for (int i = 0; i < COLUMNS; i++) key[i] = half_to_float(i / 16 * 16 < columns ? column[i * PAGE] : 0);
+        const int columns = tile.h.dim % KEPT ? tile.h.dim - first : KEPT;
+        float key[KEPT];
+        UNROLL for (int i = 0; i < KEPT; i++) key[i] = half_to_float(i / 16 * 16 < columns ? column[i * PAGE] : 0);
         _Pragma("unroll 1") for (int q = 0; q < tile.queries(); q += QUERY_GROUP) {
             const float4 *queries = (const float4 *)(memory.queries + q * padded_dim(tile.h)) + first;
             float *scores = memory.weights + q * memory.slots + slot, sums[QUERY_GROUP];
             UNROLL for (int n = 0; n < QUERY_GROUP; n++) sums[n] = first ? scores[n * memory.slots] : 0.0f;
-            UNROLL for (int i = 0; i < COLUMNS; i++) {
+            UNROLL for (int i = 0; i < KEPT; i++) {
                 const float4 four = queries[i];
                 sums[0] = fused_float(four.x, key[i], sums[0]), sums[1] = fused_float(four.y, key[i], sums[1]);
                 sums[2] = fused_float(four.z, key[i], sums[2]), sums[3] = fused_float(four.w, key[i], sums[3]);

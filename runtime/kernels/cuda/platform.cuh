@@ -48,9 +48,7 @@ INLINE void wait_for_earlier_launches() {
 /* Into L2, for the time before that wait. The address and the size are multiples of 16. */
 INLINE void prefetch(const void *source, uint32 bytes) {
 #if __CUDA_ARCH__ >= 900
-    uint64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes), "l"(policy));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 #endif
 }
 

@@ -24,8 +24,9 @@ class Specializer:
         constants, kernel = list(_constants(launch.argument, "a")), KERNELS[launch.kernel]
         launch = launch._replace(specialization=short_digest(*constants))
         bounds = f"KERNEL({ROW_THREADS}, {kernel.blocks_on_an_sm})"
-        head = f"{bounds} {launch.function}({kernel.argument.__name__} a) {{"
-        lines = [head, *constants, f"{launch.kernel}(a);"]
+        head = f"{bounds} {launch.function}(const {kernel.argument.__name__} given) {{"
+        # From SM 100 on, an argument that is changed in place goes to local memory.
+        lines = [head, "auto a = given;", *constants, f"{launch.kernel}(a);"]
         self._definitions[launch.function] = "\n    ".join(lines) + "\n}\n"
         return launch
 

@@ -42,12 +42,16 @@ def copy_bandwidth(gpu: Gpu) -> float:
         return 2 * REPEATS * COPY_BYTES / min(_seconds(copy) for _ in range(3))
 
 
-def pass_cost(backend: Backend, program: Program, bandwidth: float) -> PassCost:
+def pass_cost(
+    backend: Backend, program: Program, bandwidth: float, context: int = CONTEXT
+) -> PassCost:
     pages, seconds = first_pages(backend), {rows: list[float]() for rows in ROWS}
-    backend.forward([Segment.chain(pages, 0, range(CONTEXT))])
+    for start in range(0, context, backend.prefill_chunk):
+        chunk = range(min(backend.prefill_chunk, context - start))
+        backend.forward([Segment.chain(pages, start, chunk)])
     for _ in range(REPEATS):
         for rows, times in seconds.items():
-            segment = Segment.chain(pages, CONTEXT, range(rows), range(rows))
+            segment = Segment.chain(pages, context, range(rows), range(rows))
             times.append(_seconds(partial(backend.forward, [segment])))
     matrices = [step.matrix for step in program.steps if isinstance(step, Linear)]
     streamed = sum(level_bytes(matrix) + scale_bytes(matrix) for matrix in matrices)
