@@ -27,11 +27,11 @@ enum {
     QUERY_TILE = 4,
 };
 
-/* Arm multiplies signed bytes, so there each packed level has its top bit flipped. */
+/* Arm multiplies signed bytes, so there each packed level has its top bit flipped. It loads 16 inputs at once. */
 #ifdef __aarch64__
-enum { SIGNED_LEVELS = true };
+enum { SIGNED_LEVELS = true, INPUT_ALIGNMENT = 16 };
 #else
-enum { SIGNED_LEVELS = false };
+enum { SIGNED_LEVELS = false, INPUT_ALIGNMENT = 4 };
 #endif
 INLINE uint32_t flipped_bits(int bits) { return !SIGNED_LEVELS ? 0 : bits == 8 ? 0x80808080 : 0x88888888; }
 
@@ -58,7 +58,7 @@ typedef struct {
     float scale;
     int32_t offset; /* cancels the weights' zero point */
     union {
-        _Alignas(16) int8_t narrow[MAX_BLOCK];
+        _Alignas(INPUT_ALIGNMENT) int8_t narrow[MAX_BLOCK];
         int16_t wide[MAX_BLOCK]; /* for an instruction set that multiplies 16-bit values */
     };
 } Activations;
