@@ -226,8 +226,16 @@ def test_threads_share_a_pipeline(driver, tiny_bundle):
         assert len(pipeline.score(PROMPT)) == len(PROMPT) - 1
 
 
-def test_a_device_that_differs_in_one_bit_is_refused(tiny_bundle):
-    change = ("arithmetic.h", "1.0f / 24", "1.0001f / 24")
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("arithmetic.h", "1.0f / 24", "1.0001f / 24"),
+        ("arithmetic.h", "earlier * by.earlier", "earlier"),
+        ("wide_linear.cuh", "x, 8 * tile, 0,", "x, 0, 0,"),
+    ],
+    ids=["in one bit", "beyond a span", "in wide passes"],
+)
+def test_a_device_that_differs_is_refused(tiny_bundle, change):
     with emulated_gpu(compiled=emulator.library(change)) as driver:
         with pytest.raises(draftline.DeviceError, match="doesn't give the CPU's logits"):
             draftline.load(tiny_bundle(), device="cuda")

@@ -18,7 +18,7 @@ struct Matrix {
     int outputs, inputs, block, gated;
 };
 
-/* y = residual + gate(bias + matrix * x). The next product's input may be quantized by the blocks that complete it. */
+/* y = residual + gate(bias + matrix * x). The blocks that complete the next product's input may quantize it. */
 struct Linear {
     const Pass *pass_table;
     Matrix matrix;

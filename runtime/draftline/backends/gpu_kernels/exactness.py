@@ -3,10 +3,13 @@
 import hashlib
 from pathlib import Path
 
+import numpy as np
+
 from draftline.arrays import Floats
 from draftline.backends.base import Backend, Segment
 from draftline.backends.cpu.direct import run_text
 from draftline.backends.gpu.cache_folder import CachedFile, short_digest
+from draftline.backends.gpu_kernels.arguments import ATTENTION_SPAN
 from draftline.backends.gpu_kernels.compiler import source_digest
 from draftline.backends.reference_run import first_pages, sequence_logits, stacked
 from draftline.bundle.folder import Bundle
@@ -15,7 +18,9 @@ from draftline.bundle.reference import Reference
 from draftline.errors import DeviceError
 
 # With a decoy row each, they reach the product of every kind.
-PASS_WIDTHS = (1, 3, 7, 11, 31)
+PASS_WIDTHS = (1, 3, 7, 11, 31, 63, 127)
+TEXT_LENGTH = ATTENTION_SPAN + 8
+"""The reference text is repeated until attention has spans to join."""
 
 
 def check_bits(
@@ -24,7 +29,8 @@ def check_bits(
     """The CPU takes seconds, so a digest of its logits is cached."""
     model, files = bundle.manifest.models[role], bundle.manifest.files
     reference = Reference.read(bundle.folder / model.reference.file)
-    tokens = reference.tokens[: backend.max_context].tolist()
+    length = TEXT_LENGTH if reference.states is None else len(reference.tokens)
+    tokens = np.resize(reference.tokens, min(length, backend.max_context)).tolist()
     states = None if reference.states is None else reference.states[: len(tokens)]
     logits = text_logits(backend, tokens, states)
 
