@@ -52,7 +52,7 @@ INLINE void add_in_turn(const SpanProducts<BLOCKS, TILES> &products, int blocks,
 
 template <int BITS, int BLOCK, int TILES, bool QUANTIZES> INLINE void multiply(const Linear &l) {
     /* As many inputs as leave a lane's products in its registers. */
-    constexpr int SPAN = most(UNIT, least(256, BLOCK * 8 / TILES)), BLOCKS = SPAN / BLOCK;
+    constexpr int SPAN = most(UNIT, least(256, BLOCK * 8 / most(TILES, 2))), BLOCKS = SPAN / BLOCK;
     const Matrix &m = l.matrix;
     const int blocks = ceil_div(m.inputs, BLOCK), spans = ceil_div(blocks, BLOCKS), warp = warp_index(), warps = warp_count();
     const int first_panel = blockIdx.y * l.panels_in_a_block;

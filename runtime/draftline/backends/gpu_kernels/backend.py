@@ -95,7 +95,6 @@ class GpuKernelBackend:
         graphs = layout.graphs(self._gpu.multiprocessors, *addresses)
         kernels = Kernels(self._gpu, stream, folder, layout.definitions)
         layout.weights.upload(stream)
-        self._layout = layout
         self._graphs = {}
         for rows, (tasks, launches) in graphs.items():
             self._table.upload([Segment.chain([0], 0, [0], [0])] * rows, [], [])
