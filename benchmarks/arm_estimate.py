@@ -22,7 +22,7 @@ def executed(name: str, bits: int) -> list[str]:
     source = f"""#include "{name}.c"
     __attribute__((used))
     void probe(const uint8_t *block, Activations *x, Prefetcher ahead, float (*sums)[PANEL]) {{
-        multiply_rows(block, x, {ROWS}, {BLOCKS[bits] * bits // 32}, {bits}, &ahead, sums);
+        multiply_rows(block, x, {ROWS}, {BLOCKS[bits] * bits // 32}, {bits}, true, &ahead, sums);
     }}"""
     command = ["aarch64-linux-gnu-gcc", *FLAGS.split(), f"-I{SOURCES}", "-S", "-xc", "-", "-o", "-"]
     listing = subprocess.check_output(command, input=source, text=True)

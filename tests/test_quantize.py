@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from draftline_export.weights.quantize import Scheme, quantize
+from draftline_export.weights.uneven import LEVELS, Inputs, UnevenQuantizer
 
 
 def round_trip(rows, scheme, importance=None):
@@ -50,3 +51,33 @@ def test_an_empty_block_stays_zero(bits, value):
     with np.errstate(divide="raise", invalid="raise", over="raise"):
         restored = round_trip(np.full((2, 64), value, np.float32), Scheme(bits, 32))
     assert not restored.any()
+
+
+def uneven_round_trip(rows, block=64, inputs=None):
+    levels, scales = UnevenQuantizer(rows.shape[1], Scheme(4, block, uneven=True), inputs)(rows)
+    assert np.array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
+    levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(*scales.shape, -1)
+    return (LEVELS[levels] * scales[..., None]).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def test_uneven_levels_are_closer_than_even_ones():
+    rows = weights(1024)
+    even = np.square(round_trip(rows, Scheme(4, 64)) - rows).mean()
+    assert np.square(uneven_round_trip(rows) - rows).mean() < 0.8 * even
+
+
+@pytest.mark.parametrize(("width", "block"), [(1024, 64), (500, 32)])
+def test_errors_cancel_along_the_directions_that_inputs_take(width, block):
+    rows, directions = weights(width), np.random.default_rng(1).normal(size=(width, 8))
+    alone, together = (
+        uneven_round_trip(rows, block, inputs) - rows
+        for inputs in (None, Inputs(np.ones(width), directions))
+    )
+    assert np.square(together @ directions).mean() < 0.05 * np.square(alone @ directions).mean()
+    assert np.square(together).mean() < 1.2 * np.square(alone).mean()
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-42])
+def test_an_empty_uneven_block_stays_zero(value):
+    with np.errstate(divide="raise", invalid="raise", over="raise"):
+        assert not uneven_round_trip(np.full((2, 64), value, np.float32)).any()

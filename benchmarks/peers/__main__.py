@@ -1,6 +1,7 @@
 """Runs Draftline and its peers on the same token ids and threads, interleaved, greedily.
 
-    python -m benchmarks.peers BUNDLE --llama-server PATH --gguf FILE --draft-gguf FILE
+    python -m benchmarks.peers BUNDLE --ik-server PATH --llama-server PATH
+                                      --gguf FILE --draft-gguf FILE
                                       --genai FOLDER --transformers
 
 Each peer is optional. docs/benchmarks.md says how to prepare them.
@@ -41,15 +42,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--max-tokens", type=int, default=128)
     add("--threads", type=int, default=usable_cores())
     add("--llama-server", type=Path, help="the binary, built natively for this processor")
-    add("--gguf", type=Path, help="the target, for llama.cpp")
-    add("--draft-gguf", type=Path, help="the draft, for llama.cpp")
-    add("--llama-settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    add("--ik-server", type=Path, help="the same, of ik_llama.cpp")
+    add("--gguf", type=Path, help="the target, for those two")
+    add("--draft-gguf", type=Path, help="the draft, for those two")
+    add("--llama-settings", nargs="+", choices=SETTINGS["llama.cpp"], default=SETTINGS["llama.cpp"])
+    add("--prompt-tokens", type=int, help="time prefill alone, on so many tokens of the prompts")
     add("--genai", type=Path, help="the target, from ONNX Runtime GenAI's model builder")
     add("--transformers", action="store_true", help="the bundle's sources, in bfloat16")
     add("-o", "--output", type=Path, default=Path("bench-results/peers"), help="a file stem")
     arguments = parser.parse_args()
-    if bool(arguments.llama_server) != bool(arguments.gguf):
-        parser.error("--llama-server and --gguf need each other")
+    if bool(arguments.llama_server or arguments.ik_server) != bool(arguments.gguf):
+        parser.error("--gguf and a server for it need each other")
     if arguments.gguf and "draft" in arguments.llama_settings and not arguments.draft_gguf:
         parser.error("llama.cpp's draft setting needs --draft-gguf")
     return arguments
@@ -58,9 +61,11 @@ def parse_arguments() -> argparse.Namespace:
 def start_engines(arguments: argparse.Namespace, bundle: Bundle, stack: ExitStack) -> list[Engine]:
     threads, models = arguments.threads, bundle.manifest.models
     engines: list[Engine] = [Worker(stack, "Draftline", threads, bundle.folder)]
-    for setting in arguments.llama_settings if arguments.gguf else ():
-        files = (arguments.llama_server, arguments.gguf, arguments.draft_gguf)
-        engines.append(LlamaServer(stack, setting, threads, models["target"].max_context, *files))
+    context, binaries = models["target"].max_context, (arguments.llama_server, arguments.ik_server)
+    for (name, settings), binary in zip(SETTINGS.items(), binaries, strict=True):
+        files = (binary, arguments.gguf, arguments.draft_gguf)
+        chosen = [setting for setting in settings if binary and setting in arguments.llama_settings]
+        engines += [LlamaServer(stack, name, each, threads, context, *files) for each in chosen]
     if arguments.genai:
         engines.append(Worker(stack, "ONNX Runtime GenAI", threads, arguments.genai))
     if arguments.transformers:
@@ -104,8 +109,12 @@ def main() -> None:
     arguments = parse_arguments()
     bundle = open_bundle(arguments.bundle)
     tokenizer = Tokenizer(bundle)
-    entries = read_prompts(arguments.prompts)[: arguments.limit]
+    entries = read_prompts(arguments.prompts)
     prompts = [tokenizer.encode_prompt([{"role": "user", "content": e.text}]) for e in entries]
+    if length := arguments.prompt_tokens:
+        joined, arguments.max_tokens = [token for prompt in prompts for token in prompt], 2
+        prompts = [joined[at : at + length] for at in range(0, len(joined) - length + 1, length)]
+    prompts = prompts[: arguments.limit]
     timings: dict[Key, list[Timing]] = defaultdict(list)
     with ExitStack() as stack:
         engines = start_engines(arguments, bundle, stack)

@@ -1,4 +1,4 @@
-"""llama.cpp's server, timed by its own counters, so HTTP costs it nothing."""
+"""The servers of llama.cpp and of its fork, timed by their own counters, so HTTP costs nothing."""
 
 import json
 import socket
@@ -12,19 +12,26 @@ from .base import PLAIN, Engine, Timing, read_into_page_cache
 
 # The best speculative settings known for this pair on two cores.
 SETTINGS = {
-    PLAIN: "",
-    "lookup": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
-    "draft": "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
+    "llama.cpp": {
+        PLAIN: "",
+        "lookup": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 "
+        "--spec-ngram-simple-size-m 3",
+        "draft": "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6 "
+        "--spec-draft-threads {threads} --spec-draft-model",
+    },
+    "ik_llama.cpp": {
+        PLAIN: "-rtr --chat-template chatml",
+        "draft": "-rtr --chat-template chatml --spec-type draft:n_max=3,p_min=0.0 --model-draft",
+    },
 }
 _DIRECT = build_opener(ProxyHandler({}))
 
 
 class LlamaServer(Engine):
-    name = "llama.cpp"
-
     def __init__(
         self,
         stack: ExitStack,
+        name: str,
         setting: str,
         threads: int,
         context: int,
@@ -32,14 +39,15 @@ class LlamaServer(Engine):
         target: Path,
         draft: Path | None,
     ) -> None:
-        self.settings = (setting,)
+        self.name, self.settings = name, (setting,)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"
-        flags = f"--port {port} -t {threads} -c {context} -np 1 --cache-ram 0 {SETTINGS[setting]}"
+        flags = f"--port {port} -t {threads} -c {context} -np 1 --cache-ram 0 "
+        flags += SETTINGS[name][setting].format(threads=threads)
         command = [str(binary), "-m", str(target), *flags.split()]
         if setting == "draft":
-            command += ["--spec-draft-model", str(draft), "--spec-draft-threads", str(threads)]
+            command.append(str(draft))
         read_into_page_cache(target, draft)
         began = perf_counter()
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -60,7 +68,8 @@ class LlamaServer(Engine):
         times = answer["timings"]
         prefill = (times["prompt_n"], times["prompt_ms"] / 1e3)
         # Its count includes the token that prefill gave, which is in its favour.
-        return Timing(answer["tokens"], *prefill, times["predicted_n"], times["predicted_ms"] / 1e3)
+        ids = answer.get("tokens") or list(answer["content"].encode())  # the fork gives only text
+        return Timing(ids, *prefill, times["predicted_n"], times["predicted_ms"] / 1e3)
 
     def _is_ready(self) -> bool:
         try:

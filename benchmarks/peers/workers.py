@@ -16,14 +16,16 @@ Generate = Callable[[str, list[int], int], Timing]
 
 
 def load_draftline(threads: int, bundle: str) -> Generate:
-    import draftline
+    from draftline.api.loading import choose_settings, load_parts
+    from draftline.bundle.folder import open_bundle
 
-    pipeline = draftline.load(bundle, threads=threads)
+    opened = open_bundle(bundle)
+    loaded = load_parts(opened, choose_settings(opened, threads))
 
     def generate(setting: str, prompt: list[int], max_tokens: int) -> Timing:
-        pipeline.generate([0, 0], max_tokens=1)  # displaces the cached prompt
+        loaded.engine.forget_texts()
         drafter = "none" if setting == PLAIN else setting
-        result = pipeline.generate(prompt, max_tokens=max_tokens, drafter=drafter)
+        result = loaded.pipeline.generate(prompt, max_tokens=max_tokens, drafter=drafter)
         stats = result.stats
         prefill = (stats.prompt_tokens - 1 - stats.cached_tokens, stats.prefill_seconds)
         return Timing(result.token_ids, *prefill, stats.new_tokens, stats.decode_seconds)

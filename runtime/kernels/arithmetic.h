@@ -13,6 +13,12 @@ enum {
 
 enum { GATE_NONE, GATE_SILU, GATE_GELU_TANH };
 
+/* A four-bit level stands for a byte of one of these tables, less ZERO_OF_FOUR_BITS. The uneven one is finer near zero,
+ * where most weights are. It has six bits, so that AVX2 can add four products in 16. */
+enum { ZERO_OF_FOUR_BITS = 32 };
+#define EVEN_LEVELS {24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39}
+#define UNEVEN_LEVELS {0, 6, 11, 16, 20, 23, 26, 29, 32, 35, 38, 41, 45, 49, 54, 60}
+
 /* Adding this leaves a float's nearest integer in its low bits. */
 #define ROUNDER 12582912.0f
 

@@ -45,7 +45,7 @@ static double naive_product(const Linear *l, const uint8_t *levels, const float 
     double sum = l->bias ? l->bias[output] : 0;
     for (int64_t i = 0; i < m->inputs; i++) {
         const int64_t index = output * block_count(m) * m->block + i;
-        const int level = m->bits == 8 ? levels[index] - 128 : (levels[index / 2] >> index % 2 * 4 & 15) - 8;
+        const int level = m->bits == 8 ? levels[index] - 128 : level_table(m->uneven)[levels[index / 2] >> index % 2 * 4 & 15] - 32;
         sum += level * scales[index / m->block] * x[i] / divisor * (l->norm ? l->norm[i] : 1);
     }
     return sum;
@@ -55,7 +55,7 @@ static void test_linear(const InstructionSet *set, MatrixShape m, int64_t rows, 
     const int64_t blocks = m.outputs * block_count(&m), bytes = blocks * m.block * m.bits / 8, width = result_width(&m);
     uint8_t *levels = malloc(bytes), *packed = malloc(draftline_packed_bytes(&m));
     for (int64_t i = 0; i < bytes; i++) levels[i] = extreme ? 255 : next();
-    float *scales = random_floats(blocks, 2.0f / (1 << m.bits) / sqrtf(m.inputs));
+    float *scales = random_floats(blocks, 2.0f / (m.uneven ? 64 : 1 << m.bits) / sqrtf(m.inputs));
     for (int64_t i = 0; i < blocks; i++) scales[i] = bits_float(float_bits(scales[i]) & 0xFFFF0000);
     EXPECT(draftline_pack(&m, levels, scales, packed));
     float *x = random_floats(rows * m.inputs, 3), *norm = random_floats(m.inputs, 2), *bias = random_floats(m.outputs, 1);
@@ -179,6 +179,7 @@ int main(void) {
     static const MatrixShape shapes[] = {
         {33, 128, 8, 128, GATE_NONE}, {70, 200, 8, 64, GATE_SILU}, {1, 5, 8, 32, GATE_NONE},
         {95, 160, 4, 32, GATE_NONE},  {34, 77, 4, 32, GATE_GELU_TANH}, {40, 190, 4, 64, GATE_NONE},
+        {95, 160, 4, 32, GATE_NONE, true}, {66, 190, 4, 64, GATE_SILU, true},
         {2100, 32, 8, 32, GATE_NONE}, /* more panels than threads */
     };
     static const int64_t widths[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 16, 17, 99};

@@ -7,6 +7,7 @@ from typing import Any
 from draftline.bundle.manifest import TextInfo
 from draftline.errors import ExportError
 from draftline.inputs.user_files import read_text
+from draftline.text.chat import ChatTemplate
 from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.tokenizer_settings import read_tokenizer
 
@@ -41,6 +42,10 @@ class TextFiles:
         self.tokenizer = read_tokenizer(source, settings, list(self._special.values()))
         self._tokens = {index: token for token, index in self.tokenizer.get_vocab().items()}
         self.end_tokens = self._find_end_tokens()
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return ChatTemplate(self._template, self._special) if self._template else None
 
     def shares_ids_with(self, draft: "TextFiles") -> bool:
         """Ids that only one of the two defines are harmless: the draft never gets them right."""

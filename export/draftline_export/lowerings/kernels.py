@@ -70,6 +70,7 @@ class _KernelLowering(CpuLowering):
             "bits": stored.scheme.bits,
             "block": stored.scheme.block,
             "gated": GATES.index(activation),
+            "uneven": int(stored.scheme.uneven),
         }
         name = f"packed.{len(self.matrices)}"
         offsets = {"levels_offset": stored.levels.offset, "scales_offset": stored.scales.offset}

@@ -5,11 +5,12 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from draftline.bundle.kernel_format import UNEVEN_LEVELS
 from draftline.bundle.stock_format import blank_positions
 from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.block_attention import attend_to_all, rotate
 from draftline_export.lowerings.cpu_common import CpuLowering
-from draftline_export.lowerings.graph import Graph
+from draftline_export.lowerings.graph import Graph, Operand
 from draftline_export.models.layers import Activation, Attention, Network, Norm
 from draftline_export.weights.quantize import Scheme
 from draftline_export.weights.store import Weights
@@ -151,7 +152,16 @@ class _StockLowering(CpuLowering):
         if not self._weights.is_quantized:
             return self._graph.op("Gemm", x, self._weights.dense(matrix), transB=1)
         stored = self._weights.quantized(matrix)
-        attributes = nbits_attributes(matrix.outputs, matrix.inputs, stored.scheme)
-        return self._graph.op(
-            "com.microsoft::MatMulNBits", x, stored.levels, stored.scales, **attributes
-        )
+        levels: Operand = stored.levels
+        if (scheme := stored.scheme).uneven:
+            levels, scheme = self._widened(stored.levels), Scheme(8, scheme.block)
+        attributes = nbits_attributes(matrix.outputs, matrix.inputs, scheme)
+        return self._graph.op("com.microsoft::MatMulNBits", x, levels, stored.scales, **attributes)
+
+    def _widened(self, levels: ir.ExternalTensor) -> ir.Value:
+        """MatMulNBits has only even steps, so it gets the same weights in 8 bits. ONNX Runtime
+        computes this once, as it loads the graph."""
+        op, wide = self._graph.op, (np.array(UNEVEN_LEVELS) + 128).astype(np.uint8)
+        by_byte = np.stack([np.tile(wide, 16), wide.repeat(16)], axis=1)
+        pairs = op("Gather", ir.Tensor(by_byte, name="uneven_levels"), op("Cast", levels, to=INT32))
+        return op("Reshape", pairs, self._graph.constant([0, 0, -1]))

@@ -9,7 +9,7 @@ from rich.progress import Progress
 from draftline.bundle.manifest import ModelInfo
 from draftline.bundle.reference import Reference
 from draftline_export.checkpoints.checkpoint import Checkpoint, TensorReader
-from draftline_export.lowerings.calibration import Importance
+from draftline_export.lowerings.calibration import Calibration
 from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.models.families import describe
 from draftline_export.models.layers import tensors_of
@@ -26,7 +26,11 @@ class FamilyRoute:
 
     def __init__(self, job: ModelJob) -> None:
         self.job = job
-        self._architecture = model = describe(job.source, job.max_context)
+        model = describe(job.source, job.max_context)
+        if (job.role, job.device, job.precision) == ("draft", "cpu", "int4"):
+            # Its logits are only guesses, and in int8 they would take a third of a step.
+            model = replace(model, head=replace(model.head, name="guesses", sensitive=False))
+        self._architecture = model
         self.max_positions = model.max_positions
         self.usual_positions = model.positions_with(0)
         if self.usual_positions < min(job.max_context or 0, self.max_positions):
@@ -48,10 +52,10 @@ class FamilyRoute:
         self, checkpoint: Checkpoint, context: int, folder: Path, progress: Progress
     ) -> ModelInfo:
         job, architecture = self.job, self._architecture
-        importance = Importance(architecture, checkpoint, job.text)
+        calibration = Calibration(architecture, checkpoint, job.text)
         most = architecture.positions_with(context)
         model, weights = write_network(
-            job, architecture, checkpoint, context, most, folder, progress, importance
+            job, architecture, checkpoint, context, most, folder, progress, calibration
         )
 
         task = progress.add_task(f"{job.role}: reference logits", total=None)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from draftline.arrays import Floats
 from draftline.bundle.manifest import ModelInfo
 from draftline_export.checkpoints.checkpoint import TensorReader
 from draftline_export.checkpoints.tensors import Matrix
@@ -14,6 +13,7 @@ from draftline_export.lowerings.devices import DEVICES
 from draftline_export.models.layers import Network
 from draftline_export.routes.base import ModelJob
 from draftline_export.weights.store import Weights
+from draftline_export.weights.uneven import Inputs
 
 
 def write_network(
@@ -24,15 +24,14 @@ def write_network(
     max_positions: int,
     folder: Path,
     progress: Progress,
-    importance: Callable[[Matrix], Floats] | None = None,
+    calibration: Callable[[Matrix], Inputs | None] | None = None,
 ) -> tuple[ModelInfo, Weights]:
     """The caller writes the reference file that the result names."""
     values = sum(matrix.outputs * matrix.inputs for matrix in network.matrices)
     task = progress.add_task(f"{job.role}: weights in {job.precision}", total=values)
     advance = partial(progress.advance, task)
-    weights = Weights(
-        folder / f"{job.role}.weights", tensors, job.precision, advance, importance, job.threads
-    )
+    path, for_kernels = folder / f"{job.role}.weights", job.device == "cpu"
+    weights = Weights(path, tensors, job.precision, advance, calibration, job.threads, for_kernels)
     attention = network.blocks[0].attention if network.blocks else None
     graphs = {}
     for name, graph in DEVICES[job.device].build_graphs(network, weights, context).items():

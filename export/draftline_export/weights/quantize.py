@@ -1,5 +1,6 @@
 """Symmetric block quantization, in the layout of ONNX Runtime's MatMulNBits."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,8 @@ class Scheme:
     block: int
     for_tensorrt: bool = False
     """TensorRT takes signed levels, and positive scales in float16."""
+    uneven: bool = False
+    """Four bits in uneven.py's format, which only Draftline's kernels read as it is."""
 
     @property
     def zero_point(self) -> int:
@@ -32,15 +35,17 @@ def choose_scheme(
     sensitive: bool = False,
     calibrated: bool = False,
     for_tensorrt: bool = False,
+    for_kernels: bool = False,
 ) -> Scheme:
-    """Larger blocks are faster. Int4 can afford 64 only when it knows which inputs matter."""
+    """Larger blocks are faster. Even levels can afford 64 only if they know which inputs matter."""
     bits = 4 if precision == "int4" and not sensitive else 8
     if for_tensorrt:  # it has blocks only in int4, and none smaller than this
         if bits == 4 and inputs % _TENSORRT_BLOCK == 0:
             return Scheme(4, _TENSORRT_BLOCK, for_tensorrt)
         return Scheme(8, inputs, for_tensorrt)
-    blocks = (128, 64) if bits == 8 else (64,) if calibrated else ()
-    return Scheme(bits, next((block for block in blocks if inputs % block == 0), 32))
+    blocks = (128, 64) if bits == 8 else (64,) if calibrated or for_kernels else ()
+    block = next((block for block in blocks if inputs % block == 0), 32)
+    return Scheme(bits, block, uneven=for_kernels and bits == 4)
 
 
 def quantize(
@@ -64,48 +69,67 @@ def quantize(
         columns = np.ascontiguousarray(blocks[start : start + step].T)
         if scheme.bits == 8:
             # Rounded away from zero, so that no weight is clipped.
-            scale = _storable(np.abs(columns).max(axis=0) / 127, scheme, carry=0xFFFF)
+            scale = storable(np.abs(columns).max(axis=0) / 127, scheme, carry=0xFFFF)
         else:
             scale = _int4_scales(columns, emphasis[:, : columns.shape[1]], scheme)
         scales[start : start + step] = scale
-        levels[start : start + step] = (_round(columns, scale, scheme.bits) + scheme.zero_point).T
+        levels[start : start + step] = (
+            _round(columns * inverse_of(scale), scheme.bits) + scheme.zero_point
+        ).T
     if scheme.for_tensorrt:
         levels ^= scheme.zero_point  # to two's complement
     if scheme.bits == 4:
-        levels = (levels[:, 0::2] | levels[:, 1::2] << 4).astype(np.uint8)
+        levels = two_to_a_byte(levels)
     return levels.reshape(len(rows), -1, levels.shape[1]), scales.reshape(len(rows), -1)
 
 
+def two_to_a_byte(levels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(levels[..., 0::2] | levels[..., 1::2] << 4, np.uint8)
+
+
 def _int4_scales(columns: Floats, importance: Floats, scheme: Scheme) -> Floats:
-    """Tries several roundings, fits the least-squares scale to each, and keeps the closest."""
     high, low = columns.max(axis=0), columns.min(axis=0)
     # The levels run from -8 to 7. A scale that may be negative gives the longer side to the peak.
     if scheme.for_tensorrt:
         peak = np.minimum(low, high * np.float32(-8 / 7))
     else:
         peak = np.where(high > -low, high, low)
-    best, best_fit = np.zeros_like(peak), np.zeros_like(peak)
+    tried = (peak / -level for level in _INT4_PEAK_LEVELS)
+    best = best_scales(columns, importance, tried, lambda values: _round(values, 4))
+    return storable(best, scheme, carry=0x8000)
+
+
+def best_scales(
+    columns: Floats,
+    importance: Floats,
+    tried: Iterable[Floats],
+    nearest: Callable[[Floats], Floats],
+) -> Floats:
+    """Rounds by each `tried` scale, fits the least-squares scale to that, and keeps the closest."""
+    best, best_fit = np.zeros((2, columns.shape[1]), np.float32)
     # Large weights count for more: plain least squares clips them, and ends further from the model.
     squares = np.square(columns)
     emphasis = importance * np.sqrt(squares + squares.mean(axis=0))
-    for peak_level in _INT4_PEAK_LEVELS:
-        levels = _round(columns, peak / -peak_level, 4)
+    for scales in tried:
+        levels = nearest(columns * inverse_of(scales))
         weighted = emphasis * levels
         product = np.einsum("ij,ij->j", weighted, columns)
         scale = product / np.maximum(np.einsum("ij,ij->j", weighted, levels), 1e-30)
         fit = scale * product
         best, best_fit = np.where(fit > best_fit, scale, best), np.maximum(fit, best_fit)
-    return _storable(best, scheme, carry=0x8000)
+    return np.asarray(best)
 
 
-def _round(columns: Floats, scales: Floats, bits: int) -> Floats:
-    inverse = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30)
-    levels: Floats = columns * inverse
-    np.rint(levels, out=levels)
-    return np.clip(levels, -(1 << (bits - 1)), (1 << (bits - 1)) - 1, out=levels)
+def inverse_of(scales: Floats) -> Floats:
+    return np.asarray(np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30))
 
 
-def _storable(scales: Floats, scheme: Scheme, carry: int) -> Floats:
+def _round(values: Floats, bits: int) -> Floats:
+    np.rint(values, out=values)
+    return np.clip(values, -(1 << (bits - 1)), (1 << (bits - 1)) - 1, out=values)
+
+
+def storable(scales: Floats, scheme: Scheme, carry: int) -> Floats:
     """`carry` is added to the bits that bfloat16 drops, and so decides which way it rounds."""
     if scheme.for_tensorrt:  # positive even for a row of zeros, and never denormal
         halves: Floats = np.maximum(scales, np.finfo(np.float16).smallest_normal).astype(np.float16)

@@ -8,6 +8,7 @@ from draftline.arrays import Floats
 from draftline_export.checkpoints.checkpoint import TensorReader
 from draftline_export.checkpoints.tensors import Matrix, Tensor
 from draftline_export.weights.store import Weights
+from draftline_export.weights.uneven import LEVELS
 
 _PIECE_VALUES = 1 << 22
 
@@ -36,7 +37,9 @@ class RoundedCheckpoint(TensorReader):
             if scheme.for_tensorrt:
                 levels = levels ^ scheme.zero_point
             scales = stored.scales.numpy()[first : first + step, :, None]
-            piece = (levels.astype(np.float32) - scheme.zero_point) * scales
+            piece = scales * (
+                LEVELS[levels] if scheme.uneven else levels.astype(np.float32) - scheme.zero_point
+            )
             yield piece.reshape(len(piece), -1)[:, : matrix.inputs]
             del levels, scales
             stored.levels.release()  # or the whole file would become resident

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
+from threadpoolctl import threadpool_limits
 
 from draftline.arrays import Floats
 from draftline.errors import ExportError
@@ -18,6 +19,7 @@ from draftline_export.checkpoints.tensors import Matrix, Tensor
 from draftline_export.models.layers import Norm
 from draftline_export.models.rope import Rope
 from draftline_export.weights.quantize import Scheme, choose_scheme, quantize
+from draftline_export.weights.uneven import Inputs, UnevenQuantizer
 
 _ALIGNMENT = 4096
 
@@ -36,18 +38,20 @@ class Weights:
         checkpoint: TensorReader,
         precision: str,
         advance: Callable[[int], None],
-        importance: Callable[[Matrix], Floats] | None = None,
+        calibration: Callable[[Matrix], Inputs | None] | None = None,
         threads: int = 1,
+        for_kernels: bool = False,
     ) -> None:
-        """`advance` hears how many more of the matrices' values are written. `importance` weighs
-        a matrix's inputs, and is asked only for int4."""
+        """`advance` hears how many more of the matrices' values are written. `calibration` is
+        asked only for int4."""
         self.path = path
         self.precision = precision
         self.is_quantized = precision in ("int8", "int4")
         self._checkpoint = checkpoint
         self._advance = advance
         self._threads = threads
-        self._importance = importance
+        self._calibration = calibration
+        self._for_kernels = for_kernels
         self._written: dict[str, ir.ExternalTensor] = {}
         self._ropes: list[Rope] = []
         self.rounded: dict[Matrix, Quantized] = {}
@@ -70,15 +74,15 @@ class Weights:
             self.precision,
             matrix.inputs,
             sensitive=matrix.sensitive,
-            calibrated=self._importance is not None,
+            calibrated=self._calibration is not None,
+            for_kernels=self._for_kernels,
             for_tensorrt=for_tensorrt,
         )
         scales: list[NDArray[Any]] = []
 
         def level_pieces() -> Iterable[NDArray[Any]]:
-            importance = self._importance(matrix) if self._importance and scheme.bits == 4 else None
-            convert = partial(quantize, scheme=scheme, importance=importance)
-            with ThreadPoolExecutor(threads := self._threads) as pool:
+            convert = self._quantizer(matrix, scheme)
+            with ThreadPoolExecutor(threads := self._threads) as pool, threadpool_limits(1):
                 for piece in self.pieces(matrix):
                     if for_tensorrt:  # it dequantizes to float16
                         check_fits_half(piece, matrix)
@@ -91,6 +95,14 @@ class Weights:
         stored = Quantized(scheme, levels, self.store(f"{matrix.name}.scales", lambda: scales))
         self.rounded[matrix] = stored
         return stored
+
+    def _quantizer(
+        self, matrix: Matrix, scheme: Scheme
+    ) -> Callable[[Floats], tuple[NDArray[np.uint8], Floats]]:
+        inputs = self._calibration(matrix) if self._calibration and scheme.bits == 4 else None
+        if scheme.uneven:
+            return UnevenQuantizer(matrix.inputs, scheme, inputs)
+        return partial(quantize, scheme=scheme, importance=inputs.importance if inputs else None)
 
     def rope(
         self, rope: Rope, max_context: int, dtype: DTypeLike = np.float32

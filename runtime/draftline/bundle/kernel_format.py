@@ -5,6 +5,9 @@ PAGE = 32
 
 MAX_HEAD_DIM = 512
 
+UNEVEN_LEVELS = (-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28)
+"""What each four-bit level of an uneven matrix stands for, in units of its block's scale."""
+
 GATES = (None, "silu", "gelu_tanh")
 """A gated product's activations, by their numbers."""
 

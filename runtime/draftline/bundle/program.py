@@ -27,6 +27,8 @@ class Matrix:
     block: int
     read: Callable[[int, int], tuple[NDArray[np.uint8], Floats]]
     """The levels and the scales of the rows from one up to another, in MatMulNBits' layout."""
+    uneven: bool = False
+    """Whether its four-bit levels stand for kernel_format.UNEVEN_LEVELS."""
 
     @property
     def blocks(self) -> int:

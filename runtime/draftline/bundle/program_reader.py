@@ -180,7 +180,14 @@ class _Reader:
         return Gain(self._array(name), node.attributes["epsilon"]) if name else None
 
     def _matrix(
-        self, levels_at: int, scales_at: int, outputs: int, inputs: int, bits: int, block: int
+        self,
+        levels_at: int,
+        scales_at: int,
+        outputs: int,
+        inputs: int,
+        bits: int,
+        block: int,
+        uneven: int = 0,
     ) -> Matrix:
         """A tied table is one matrix."""
         blocks = -(-inputs // block)
@@ -192,7 +199,8 @@ class _Reader:
                 scales_at + 4 * first * blocks, "<f4", (end - first, blocks)
             )
 
-        return self._by_offset.setdefault(levels_at, Matrix(outputs, inputs, bits, block, read))
+        matrix = Matrix(outputs, inputs, bits, block, read, bool(uneven))
+        return self._by_offset.setdefault(levels_at, matrix)
 
     def _array(self, name: str) -> NDArray[Any]:
         tensor = self._graph.tensors[name]

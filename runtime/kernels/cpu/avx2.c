@@ -49,18 +49,21 @@ INLINE void dot_int8(const uint8_t *weights, const Activations *x, const int row
     }
 }
 
-/* 32 inputs at a time, which is as many products as a 16-bit sum can hold. */
-INLINE void dot_int4(const uint8_t *weights, const Activations *x, const int rows, int steps, Prefetcher *ahead,
-                     __m256i (*dots)[2]) {
+/* It adds as many products as a 16-bit sum can hold before it widens them. Even levels need no table, and are smaller. */
+INLINE void dot_int4(const uint8_t *weights, const Activations *x, const int rows, int steps, const bool uneven,
+                     Prefetcher *ahead, __m256i (*dots)[2]) {
     const __m256i low_nibbles = _mm256_set1_epi8(15);
-    for (int64_t first = 0; first < steps; first += 4) {
+    const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)level_table(true)));
+    const int parts = uneven ? 2 : 8;
+    for (int64_t first = 0; first < steps; first += parts / 2) {
         __m256i partial[MAX_ROWS][2];
-        UNROLL for (int part = 0; part < 8; part++) {
+        UNROLL for (int part = 0; part < parts; part++) {
             const uint8_t *line = weights + (first + part / 2) * STEP;
             __m256i w[2];
             if (part % 2 == 0) prefetch(ahead);
             UNROLL for (int v = 0; v < 2; v++) {
                 w[v] = _mm256_and_si256(_mm256_srli_epi16(load(line + 32 * v), part % 2 * 4), low_nibbles);
+                if (uneven) w[v] = _mm256_shuffle_epi8(table, w[v]);
                 PIN(w[v]);
             }
             UNROLL for (int row = 0; row < rows; row++) {
@@ -79,13 +82,15 @@ INLINE void dot_int4(const uint8_t *weights, const Activations *x, const int row
 }
 
 INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                          Prefetcher *ahead, float (*sums)[PANEL]) {
+                          bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
     for (int lane = 0; lane < PANEL; lane += 2 * LANES) {
         const uint8_t *weights = block + SCALES + 4 * lane;
         __m256i dots[MAX_ROWS][2];
-        UNROLL for (int row = 0; row < rows; row++) dots[row][0] = dots[row][1] = _mm256_set1_epi32(x[row].offset);
+        UNROLL for (int row = 0; row < rows; row++)
+            dots[row][0] = dots[row][1] = _mm256_set1_epi32(bits == 8 || uneven ? x[row].offset : x[row].offset / ZERO_OF_FOUR_BITS * 8);
         if (bits == 8) dot_int8(weights, x, rows, steps, ahead, dots);
-        else dot_int4(weights, x, rows, steps, ahead, dots);
+        else if (uneven) dot_int4(weights, x, rows, steps, true, ahead, dots);
+        else dot_int4(weights, x, rows, steps, false, ahead, dots);
         UNROLL for (int row = 0; row < rows; row++)
             UNROLL for (int v = 0; v < 2; v++)
                 accumulate(block + 2 * (lane + v * LANES), dots[row][v], x + row, sums[row] + lane + v * LANES);

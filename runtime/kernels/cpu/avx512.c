@@ -20,8 +20,9 @@ INLINE __m512i add_products(__m512i sums, __m512i weights, __m512i inputs) {
 }
 
 INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                          Prefetcher *ahead, float (*sums)[PANEL]) {
+                          bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
     const int parts = 8 / bits;
+    const __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)level_table(uneven)));
     __m512i dots[MAX_ROWS][2];
     UNROLL for (int row = 0; row < rows; row++) dots[row][0] = dots[row][1] = _mm512_set1_epi32(x[row].offset);
     UNROLL for (int64_t step = 0; step < steps; step++) {
@@ -32,7 +33,7 @@ INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int 
             UNROLL for (int v = 0; v < 2; v++) {
                 w[v] = _mm512_loadu_si512(block + SCALES + step * STEP + 64 * v);
                 if (part) w[v] = _mm512_srli_epi16(w[v], 4);
-                if (bits == 4) w[v] = _mm512_and_si512(w[v], _mm512_set1_epi8(15));
+                if (bits == 4) w[v] = _mm512_shuffle_epi8(table, _mm512_and_si512(w[v], _mm512_set1_epi8(15)));
             }
             UNROLL for (int row = 0; row < rows; row++) {
                 const __m512i inputs = _mm512_set1_epi32(load_word(x[row].narrow + 4 * (step * parts + part)));

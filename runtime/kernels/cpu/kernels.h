@@ -27,18 +27,18 @@ enum {
     QUERY_TILE = 4,
 };
 
-/* Arm multiplies signed bytes, so there each packed level has its top bit flipped. It loads 16 inputs at once. */
+/* Arm multiplies signed bytes, so there each packed byte of 8 bits has its top bit flipped. It loads 16 inputs at once. */
 #ifdef __aarch64__
 enum { SIGNED_LEVELS = true, INPUT_ALIGNMENT = 16 };
 #else
 enum { SIGNED_LEVELS = false, INPUT_ALIGNMENT = 4 };
 #endif
-INLINE uint32_t flipped_bits(int bits) { return !SIGNED_LEVELS ? 0 : bits == 8 ? 0x80808080 : 0x88888888; }
+INLINE uint32_t flipped_bits(int bits) { return SIGNED_LEVELS && bits == 8 ? 0x80808080 : 0; }
 
 /* A packed matrix is one sequential stream: panels, each a run of blocks, each its scales and steps.
  * A gated matrix has two stacked halves, and a panel holds 16 gate and 16 up outputs. */
 typedef struct {
-    int64_t outputs, inputs, bits, block, gated;
+    int64_t outputs, inputs, bits, block, gated, uneven;
 } MatrixShape;
 
 INLINE int64_t block_count(const MatrixShape *m) { return CEIL_DIV(m->inputs, m->block); }
@@ -52,6 +52,11 @@ INLINE float bits_float(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
 INLINE float fused_float(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 #include "../arithmetic.h"
+
+INLINE const uint8_t *level_table(bool uneven) {
+    static const uint8_t tables[2][16] = {EVEN_LEVELS, UNEVEN_LEVELS};
+    return tables[uneven];
+}
 
 /* One block of one row of activations, as int8 values. */
 typedef struct {

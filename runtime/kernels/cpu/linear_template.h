@@ -22,7 +22,7 @@ static void quantize_block(const float *x, const MatrixShape *m, Activations *ou
         sum += levels[i];
     }
     out->scale = level_size(peak);
-    out->offset = -sum * (1 << (m->bits - 1));
+    out->offset = -sum * (m->bits == 8 ? 128 : ZERO_OF_FOUR_BITS);
     if (WIDEN_INT8 && m->bits == 8) {
         /* Even inputs, then odd ones, as a mask and a shift separate the weights' bytes. */
         for (int i = 0; i < count; i += 4) {
@@ -74,6 +74,7 @@ static void finish_row(const Linear *l, int64_t panel, int64_t row, float *sums)
 INLINE void multiply_tile(const Linear *l, const uint8_t *weights, const Activations *x, const int rows,
                           const int bits, const int steps, float (*sums)[PANEL]) {
     const int64_t blocks = block_count(&l->shape), bytes = block_bytes(&l->shape);
+    const bool uneven = l->shape.uneven;
     const int groups = CEIL_DIV(rows, MAX_ROWS);
     const int smaller = rows / groups, larger_groups = rows % groups, stride = CEIL_DIV(64, groups);
     for (int64_t block = 0; block < blocks; block++, weights += bytes, x += l->rows) {
@@ -82,7 +83,7 @@ INLINE void multiply_tile(const Linear *l, const uint8_t *weights, const Activat
         for (int group = 0, row = 0; group < groups; group++) {
             const int size = smaller + (group < larger_groups);
 #define CASE(n) \
-    case n: if (n <= MAX_ROWS) multiply_rows(weights, x + row, MIN(n, MAX_ROWS), steps, bits, &ahead, sums + row); break
+    case n: if (n <= MAX_ROWS) multiply_rows(weights, x + row, MIN(n, MAX_ROWS), steps, bits, uneven, &ahead, sums + row); break
             switch (size) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); CASE(7); CASE(8); }
 #undef CASE
             row += size;

@@ -11,10 +11,15 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats load_halves(const uint16_t *source) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
 INLINE void store_halves(uint16_t *target, Floats x) { vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
-/* Of four outputs, for the n-th four inputs of a run. A nibble is left in its byte's upper half, 16 times too large. */
-INLINE int8x16_t load_weights(const uint8_t *run, const int n, const int bits) {
+INLINE int8x16_t signed_table(bool uneven) {
+    return vreinterpretq_s8_u8(vsubq_u8(vld1q_u8(level_table(uneven)), vdupq_n_u8(ZERO_OF_FOUR_BITS)));
+}
+
+/* Of four outputs, for the n-th four inputs of a run. */
+INLINE int8x16_t load_weights(const uint8_t *run, const int n, const int bits, int8x16_t table) {
     const uint8x16_t levels = vld1q_u8(run + n * bits / 8 * STEP);
-    return vreinterpretq_s8_u8(bits == 8 ? levels : n % 2 ? vandq_u8(levels, vdupq_n_u8(0xF0)) : vshlq_n_u8(levels, 4));
+    if (bits == 8) return vreinterpretq_s8_u8(levels);
+    return vqtbl1q_s8(table, n % 2 ? vshrq_n_u8(levels, 4) : vandq_u8(levels, vdupq_n_u8(15)));
 }
 
 INLINE Floats load_scales(const uint8_t *block, int output) {
@@ -22,13 +27,11 @@ INLINE Floats load_scales(const uint8_t *block, int output) {
 }
 
 /* For eight outputs of one row. */
-INLINE void accumulate(const int32x4_t dots[2], const Floats scales[2], const Activations *x, const int bits, float *sums) {
+INLINE void accumulate(const int32x4_t dots[2], const Floats scales[2], const Activations *x, float *sums) {
     const float32x2_t row_scale = vld1_f32(&x->scale);
     Floats results[2];
-    UNROLL for (int v = 0; v < 2; v++) {
-        const Floats exact = bits == 8 ? vcvtq_f32_s32(dots[v]) : vcvtq_n_f32_s32(dots[v], 4);
-        results[v] = fused(exact, vmulq_lane_f32(scales[v], row_scale, 0), vld1q_f32(sums + v * LANES));
-    }
+    UNROLL for (int v = 0; v < 2; v++)
+        results[v] = fused(vcvtq_f32_s32(dots[v]), vmulq_lane_f32(scales[v], row_scale, 0), vld1q_f32(sums + v * LANES));
     UNROLL for (int v = 0; v < 2; v++) vst1q_f32(sums + v * LANES, results[v]);
 }
 
@@ -51,7 +54,8 @@ INLINE void clear_pair(int32x4_t dots[2]) {
 
 /* It takes as many outputs at a time as leave 16 sums, so that the inputs stay in registers too. */
 INLINE void multiply_by_dots(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                             Prefetcher *ahead, float (*sums)[PANEL]) {
+                             bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
+    const int8x16_t table = signed_table(uneven);
     const int vectors = rows <= 2 ? 8 : rows <= 4 ? 4 : 2, runs = steps * 32 / bits / RUN;
     _Pragma("GCC unroll 1") for (int output = 0; output < PANEL; output += vectors * LANES) {
         int32x4_t dots[MAX_ROWS][8];
@@ -66,14 +70,14 @@ INLINE void multiply_by_dots(const uint8_t *block, const Activations *x, const i
             UNROLL for (int row = 0; row < rows; row++) inputs[row] = vld1q_s8(first_row + row * sizeof *x);
             UNROLL for (int n = 0; n < 4; n++)
                 UNROLL for (int v = 0; v < vectors; v++) {
-                    const int8x16_t weights = load_weights(levels + 4 * v * LANES, n, bits);
+                    const int8x16_t weights = load_weights(levels + 4 * v * LANES, n, bits, table);
                     UNROLL for (int row = 0; row < rows; row++) dots[row][v] = add_products(dots[row][v], weights, inputs[row], n);
                 }
         }
         UNROLL for (int v = 0; v < vectors; v += 2) {
             const int first = output + v * LANES;
             const Floats scales[2] = {load_scales(block, first), load_scales(block, first + LANES)};
-            UNROLL for (int row = 0; row < rows; row++) accumulate(dots[row] + v, scales, x + row, bits, sums[row] + first);
+            UNROLL for (int row = 0; row < rows; row++) accumulate(dots[row] + v, scales, x + row, sums[row] + first);
         }
     }
 }

@@ -16,9 +16,10 @@ INLINE int8x16_t pair_weights(int8x16_t first_four, int8x16_t next_four, const i
 }
 
 INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                          Prefetcher *ahead, float (*sums)[PANEL]) {
+                          bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
     /* With fewer, pairing the operands costs what it saves. */
-    if (rows < 4) return multiply_by_dots(block, x, rows, steps, bits, ahead, sums);
+    if (rows < 4) return multiply_by_dots(block, x, rows, steps, bits, uneven, ahead, sums);
+    const int8x16_t table = signed_table(uneven);
     const int pairs = CEIL_DIV(rows, 2), runs = steps * 32 / bits / RUN;
     _Pragma("GCC unroll 1") for (int output = 0; output < PANEL; output += VECTORS * LANES) {
         /* Each is two rows of two outputs. */
@@ -33,7 +34,8 @@ INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int 
             UNROLL for (int v = 0; v < VECTORS; v++)
                 UNROLL for (int half = 0; half < 2; half++) {
                     const uint8_t *outputs = levels + 4 * v * LANES;
-                    const int8x16_t a = load_weights(outputs, 2 * half, bits), b = load_weights(outputs, 2 * half + 1, bits);
+                    const int8x16_t a = load_weights(outputs, 2 * half, bits, table);
+                    const int8x16_t b = load_weights(outputs, 2 * half + 1, bits, table);
                     UNROLL for (int others = 0; others < 2; others++) weights[v][half][others] = pair_weights(a, b, others);
                 }
             UNROLL for (int pair = 0; pair < pairs; pair++) {
@@ -51,7 +53,7 @@ INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int 
                 const int32x4_t *both = dots[row / 2][v];
                 own[v] = vreinterpretq_s32_s8(same_halves(vreinterpretq_s8_s32(both[0]), vreinterpretq_s8_s32(both[1]), row % 2));
             }
-            accumulate(own, scales, x + row, bits, sums[row] + output);
+            accumulate(own, scales, x + row, sums[row] + output);
         }
     }
 }

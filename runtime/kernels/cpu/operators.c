@@ -68,6 +68,7 @@ static void *read_linear_attributes(const void *info, Kernel *k) {
     TRY(ort.KernelInfoGetAttribute_int64(info, "bits", &k->shape.bits));
     TRY(ort.KernelInfoGetAttribute_int64(info, "block", &k->shape.block));
     TRY(ort.KernelInfoGetAttribute_int64(info, "gated", &k->shape.gated));
+    ort.ReleaseStatus(ort.KernelInfoGetAttribute_int64(info, "uneven", &k->shape.uneven)); /* format 1 lacks it */
     REQUIRE(draftline_packed_bytes(&k->shape), "unsupported matrix shape");
     return ort.KernelInfoGetAttribute_float(info, "epsilon", &k->epsilon);
 }

@@ -25,6 +25,7 @@ enum { PORT_REQUIRED = 0, PORT_OPTIONAL = 1 };
     X(KernelContext_GetInput, 90, void *, (const void *context, size_t index, void **value))            \
     X(KernelContext_GetOutput, 91, void *,                                                              \
       (void *context, size_t index, const int64_t *dims, size_t rank, void **value))                    \
+    X(ReleaseStatus, 93, void, (void *status))                                                          \
     X(ReleaseTensorTypeAndShapeInfo, 99, void, (void *info))                                            \
     X(KernelContext_ParallelFor, 274, void *,                                                           \
       (const void *context, void (*task)(void *, size_t), size_t count, size_t batches, void *data))

@@ -4,6 +4,7 @@
 int64_t draftline_packed_bytes(const MatrixShape *m) {
     bool supported = m->outputs > 0 && m->inputs > 0 && (m->bits == 4 || m->bits == 8) &&
                      (m->block == 32 || m->block == 64 || (m->bits == 8 && m->block == 128)) &&
+                     (!m->uneven || (m->uneven == 1 && m->bits == 4)) &&
                      m->gated >= GATE_NONE && m->gated <= GATE_GELU_TANH && !(m->gated && m->outputs % 2);
     return supported ? panel_count(m) * block_count(m) * block_bytes(m) : 0;
 }

@@ -21,9 +21,9 @@ INLINE void store_halves(uint16_t *target, Floats x) {
     else *target = sign | (rest - (112u << 23) + 0xFFF + (rest >> 13 & 1)) >> 13; /* ties to even */
 }
 
-static void multiply_rows(const uint8_t *block, const Activations *x, int rows, int steps, int bits,
+static void multiply_rows(const uint8_t *block, const Activations *x, int rows, int steps, int bits, bool uneven,
                           Prefetcher *ahead, float (*sums)[PANEL]) {
-    (void)ahead;
+    const uint8_t *table = level_table(uneven);
     for (int row = 0; row < rows; row++)
         for (int lane = 0; lane < PANEL; lane++) {
             int32_t dot = x[row].offset;
@@ -31,7 +31,7 @@ static void multiply_rows(const uint8_t *block, const Activations *x, int rows, 
                 for (int i = 0; i < 4; i++) {
                     const uint8_t byte = block[SCALES + step * STEP + 4 * lane + i] ^ flipped_bits(bits);
                     const int8_t *inputs = x[row].narrow + step * 32 / bits + i;
-                    dot += bits == 8 ? byte * inputs[0] : (byte & 15) * inputs[0] + (byte >> 4) * inputs[4];
+                    dot += bits == 8 ? byte * inputs[0] : table[byte & 15] * inputs[0] + table[byte >> 4] * inputs[4];
                 }
             uint16_t scale;
             memcpy(&scale, block + 2 * lane, 2);

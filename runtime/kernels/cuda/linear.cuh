@@ -21,9 +21,9 @@ INLINE void load_weights(const Matrix &m, int panel, int span, SpanWeights<BITS,
 }
 
 /* A whole block calls it. */
-template <int BITS, int BLOCK> INLINE Quantized quantize_own_input(const Linear &l, int rows) {
+template <int BLOCK> INLINE Quantized quantize_own_input(const Linear &l, int rows) {
     __shared__ uint4 levels[MOST_OWN_LEVELS / sizeof(uint4)], scales[MOST_OWN_LEVELS / BLOCK / 2];
-    const Quantized x = {(signed char *)levels, (BlockScale *)scales, l.x.norm, l.x.epsilon, l.x.inputs, BITS, BLOCK, l.x.rows};
+    const Quantized x = {(signed char *)levels, (BlockScale *)scales, l.x.norm, l.x.epsilon, l.x.inputs, BLOCK, l.x.rows};
     quantize_rows(x, l.unquantized_x, 0, rows);
     __syncthreads(); /* other warps multiply them */
     return x;
@@ -63,7 +63,7 @@ template <int BITS, int BLOCK, int TILES, bool QUANTIZES> INLINE void multiply(c
     const int rows = l.pass_table->counts[l.row_kind];
     if (rows == 0) return wait_for_earlier_launches();
     Quantized x = l.x;
-    if constexpr (QUANTIZES) x = quantize_own_input<BITS, BLOCK>(l, rows);
+    if constexpr (QUANTIZES) x = quantize_own_input<BLOCK>(l, rows);
     else wait_for_earlier_launches();
 
     _Pragma("unroll 1") for (int panel = first_panel; panel < end_panel; panel++) {
@@ -73,7 +73,7 @@ template <int BITS, int BLOCK, int TILES, bool QUANTIZES> INLINE void multiply(c
             SpanProducts<BLOCKS, TILES> products;
             if (span == spans - 1) load_residuals(l, panel, 0, rows, residuals);
             if (span < spans) {
-                multiply_span(weights, x, 0, span, products);
+                multiply_span(weights, m.uneven, x, 0, span, products);
                 const bool has_more = span + warps < spans;
                 if (has_more || panel + 1 < end_panel) load_weights(m, has_more ? panel : panel + 1, has_more ? span + warps : warp, weights);
             }

@@ -9,6 +9,7 @@ enum {
     MOST_STEPS = 4, /* in a block of inputs */
     QUANTIZING_LANES = 8, /* share a block of inputs, and have four of each step */
     MOST_WARPS = 8,
+    ZERO_POINT = 128, /* of a weight's byte */
 };
 
 struct BlockScale {
@@ -21,7 +22,7 @@ struct Quantized {
     BlockScale *scales;  /* [block][row] */
     const float *norm;
     float epsilon;
-    int inputs, bits, block;
+    int inputs, block;
     int rows; /* that the arrays have room for: a power of two, from 2 on */
 };
 
@@ -46,14 +47,10 @@ INLINE void normalize_share(BlockShare &share, float factor, const BlockShare &g
     }
 }
 
-/* Four-bit weights come out of their bytes as the even inputs and then the odd ones. */
 INLINE void store_levels(const Quantized &q, uint32 row, uint32 block, uint32 step, uint32 levels) {
     const uint32 steps = q.block / STEP, place = place_in_step();
     const uint32 unit = steps > 1 ? block * steps / 2 + step / 2 : block / 2, half = (steps > 1 ? step : block) % 2;
-    signed char *eight = q.levels + (unit * q.rows + row) * UNIT + place / 8 * 16 + half * 8;
-    if (q.bits == 8) *(uint32 *)(eight + place % 8) = levels;
-    else UNROLL for (int odd = 0; odd < 2; odd++)
-        *(uint16 *)(eight + 4 * odd + place % 8 / 2) = __byte_perm(levels, 0, odd ? 0x31 : 0x20);
+    *(uint32 *)(q.levels + (unit * q.rows + row) * UNIT + place / 8 * 16 + half * 8 + place % 8) = levels;
 }
 
 /* A whole warp calls it, though only lanes that `have_block` store anything. */
@@ -75,7 +72,7 @@ INLINE void quantize_share(const Quantized &q, const BlockShare &share, int row,
     if (!have_block) return;
     UNROLL for (int step = 0; step < MOST_STEPS; step++)
         if (step * STEP < q.block) store_levels(q, row, block, step, levels[step]);
-    if (place_in_step() == 0) q.scales[block * q.rows + row] = {level_size(peak), -sum * (1 << (q.bits - 1))};
+    if (place_in_step() == 0) q.scales[block * q.rows + row] = {level_size(peak), -sum * ZERO_POINT};
 }
 
 /* A whole block calls it, for at most MOST_WARPS rows, with a barrier between two calls. */

@@ -50,17 +50,17 @@ template <int BITS, int BLOCK> INLINE void start_staging(const Matrix &m, int pa
 }
 
 template <int BITS, int BLOCK>
-INLINE void multiply_stage(const StagedWeights<BITS, BLOCK> &staged, StagedInputs<BLOCK> &inputs, int stage, int blocks,
-                           float (&sums)[WIDE_TILES][4]) {
+INLINE void multiply_stage(const StagedWeights<BITS, BLOCK> &staged, bool uneven, StagedInputs<BLOCK> &inputs, int stage,
+                           int blocks, float (&sums)[WIDE_TILES][4]) {
     constexpr int BLOCKS = STAGE_INPUTS / BLOCK, TILES = most(1, 4 / BLOCKS);
     SpanWeights<BITS, BLOCK, STAGE_INPUTS> weights;
     UNROLL for (int u = 0; u < STAGE_INPUTS / UNIT; u++)
         UNROLL for (int i = 0; i < BITS / 4; i++) weights.levels[u][i] = staged.levels[u][i][lane_index()];
     UNROLL for (int b = 0; b < BLOCKS; b++) weights.scales[b] = staged.scales[b][lane_index() / 4];
-    const Quantized x = {(signed char *)inputs.levels, (BlockScale *)inputs.scales, nullptr, 0, STAGE_INPUTS, BITS, BLOCK, WIDE_ROWS};
+    const Quantized x = {(signed char *)inputs.levels, (BlockScale *)inputs.scales, nullptr, 0, STAGE_INPUTS, BLOCK, WIDE_ROWS};
     UNROLL for (int tile = 0; tile < WIDE_TILES; tile += TILES) {
         SpanProducts<BLOCKS, TILES> products;
-        multiply_span(weights, x, 8 * tile, 0, products);
+        multiply_span(weights, uneven, x, 8 * tile, 0, products);
         add_products(products, stage, blocks, sums + tile);
     }
 }
@@ -88,7 +88,7 @@ template <int BITS, int BLOCK> INLINE void multiply_wide(const Linear &l) {
         if (const int later = stage + STAGES - 1; later < stages)
             start_staging(m, panel, later, weights[spent]), start_staging(l.x, first_row, later, inputs[spent]);
         close_copy_group();
-        multiply_stage(weights[place], inputs[place], stage, ceil_div(m.inputs, BLOCK), sums);
+        multiply_stage(weights[place], m.uneven, inputs[place], stage, ceil_div(m.inputs, BLOCK), sums);
         spent = place, place = place + 1 < STAGES ? place + 1 : 0;
     }
     if (first_panel + warp < panels) {

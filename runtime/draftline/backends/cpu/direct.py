@@ -111,7 +111,9 @@ class _Run:
 
     def _multiply(self, step: Linear, y: Floats) -> None:
         matrix, library = step.matrix, self._library
-        shape = MatrixShape(matrix.outputs, matrix.inputs, matrix.bits, matrix.block, step.gate)
+        shape = MatrixShape(
+            matrix.outputs, matrix.inputs, matrix.bits, matrix.block, step.gate, matrix.uneven
+        )
         packed = np.empty(library.packed_bytes(shape), np.uint8)
         library.pack(shape, *matrix.read(0, matrix.outputs), packed)
         arrays = (packed, self.values[step.x], step.norm, step.bias, self._residual(step))

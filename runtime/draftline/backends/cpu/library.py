@@ -22,7 +22,7 @@ class KernelsUnavailableError(Exception):
 
 class MatrixShape(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("outputs", "inputs", "bits", "block", "gated")
+        (name, ctypes.c_int64) for name in ("outputs", "inputs", "bits", "block", "gated", "uneven")
     )
 
 

@@ -37,7 +37,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class Matrix(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint64, "levels scales"),
-        *_fields(c_int32, "outputs inputs block gated"),
+        *_fields(c_int32, "outputs inputs bits block gated uneven"),
     )
 
 
@@ -45,7 +45,7 @@ class Quantized(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint64, "levels scales norm"),
         ("epsilon", c_float),
-        *_fields(c_int32, "inputs bits block rows"),
+        *_fields(c_int32, "inputs block rows"),
     )
 
 

@@ -111,7 +111,7 @@ def _product_shape(launch: Launch) -> str | None:
 def _divided(product: Launch, warps: int, panels_in_a_block: int) -> Launch:
     argument = arguments.Linear.from_buffer_copy(product.argument)
     argument.panels_in_a_block = panels_in_a_block
-    bits, block = argument.x.bits, argument.x.block
+    bits, block = argument.matrix.bits, argument.matrix.block
     return product._replace(
         grid=(product.grid[0], -(-product.grid[1] // panels_in_a_block)),
         threads=warps * arguments.WARP,

@@ -202,12 +202,7 @@ class Launches:
         return arguments.Quantized(
             *self._inputs[step.y],
             *(self._weights.vector(norm), norm.epsilon if norm else 0),
-            *(
-                matrix.inputs,
-                matrix.bits,
-                matrix.block,
-                self._rows if self._quantizes(step) else room,
-            ),
+            *(matrix.inputs, matrix.block, self._rows if self._quantizes(step) else room),
         )
 
     def _cache(self, layer: int) -> arguments.Heads:

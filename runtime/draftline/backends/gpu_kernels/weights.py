@@ -62,7 +62,8 @@ class DeviceWeights:
 
     def matrix(self, matrix: Matrix, gate: int = 0) -> arguments.Matrix:
         addresses = self._matrices[matrix, bool(gate)]
-        return arguments.Matrix(*addresses, matrix.outputs, matrix.inputs, matrix.block, gate)
+        shape = (matrix.outputs, matrix.inputs, matrix.bits, matrix.block, gate, matrix.uneven)
+        return arguments.Matrix(*addresses, *shape)
 
     def vector(self, vector: Floats | Gain | None) -> int:
         vector = vector.values if isinstance(vector, Gain) else vector

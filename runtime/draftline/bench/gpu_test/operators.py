@@ -107,10 +107,10 @@ def _products(bits: int, block: int, weights: RandomWeights) -> Program:
     """Each prepares the next one's input. Eight rows of the first are too many for its blocks to
     quantize. Only blocks of 32 can be ragged."""
     width, inner = (2048 + block, 3 * block) if block > 32 else (2092, 76)
-    matrix = partial(weights.matrix, bits=bits, block=block)
+    matrix = partial(weights.matrix, bits=bits, block=block, uneven=bits == 4)
     x, norm, bias = Value(width), weights.gain(width), weights.normal(2 * inner)
     first = Linear(Value(inner), x, matrix(2 * inner, width), norm, bias, gate=GATES.index("silu"))
-    second = Linear(Value(width), first.y, matrix(width, inner), residual=x)
+    second = Linear(Value(width), first.y, matrix(width, inner, uneven=False), residual=x)
     third = Linear(Value(21), second.y, matrix(42, width), gate=GATES.index("gelu_tanh"))
     return _program(x, [first, second, third])
 

@@ -56,12 +56,20 @@ class RandomWeights:
     def gain(self, width: int) -> Gain:
         return Gain(1 + self.normal(width) / 5, 1e-5)
 
-    def matrix(self, outputs: int, inputs: int, bits: int, block: int, gain: float = 1) -> Matrix:
+    def matrix(
+        self,
+        outputs: int,
+        inputs: int,
+        bits: int,
+        block: int,
+        gain: float = 1,
+        uneven: bool = False,
+    ) -> Matrix:
         """Each row is a window on one pool of bytes, so that it needn't be stored."""
         blocks = -(-inputs // block)
         windows = sliding_window_view(self._pool, blocks * block * bits // 8)
         starts = self._random.integers(0, len(windows), outputs)
-        step = np.float32(gain * (12 / inputs) ** 0.5 / 2**bits)
+        step = np.float32(gain * (12 / inputs) ** 0.5 / (64 if uneven else 2**bits))
 
         def read(first: int, end: int) -> tuple[NDArray[np.uint8], Floats]:
             levels = windows[starts[first:end]]
@@ -70,7 +78,7 @@ class RandomWeights:
             scales = np.where(levels[:, -blocks:] & 1, spread, -spread)
             return levels, (scales.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
 
-        return Matrix(outputs, inputs, bits, block, read)
+        return Matrix(outputs, inputs, bits, block, read, uneven)
 
 
 def rotation(frequencies: int) -> Rotation:
@@ -85,7 +93,7 @@ def random_model(shape: Shape, bits: int) -> Program:
 
     def matrix(outputs: int, inputs: int, bits: int = bits, gain: float = 1) -> Matrix:
         block = next(n for n in (16 * bits, 64, 32) if inputs % n == 0)
-        return weights.matrix(outputs, inputs, bits, block, gain)
+        return weights.matrix(outputs, inputs, bits, block, gain, uneven=bits == 4)
 
     def add(step: Step) -> Value:
         steps.append(step)
