@@ -22,6 +22,8 @@ from draftline_export.weights.quantize import Scheme, choose_scheme, quantize
 from draftline_export.weights.uneven import Inputs, UnevenQuantizer
 
 _ALIGNMENT = 4096
+# The uneven quantizer takes a step in Python for each column, however few the rows.
+_ROWS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Weights:
         def level_pieces() -> Iterable[NDArray[Any]]:
             convert = self._quantizer(matrix, scheme)
             with ThreadPoolExecutor(threads := self._threads) as pool, threadpool_limits(1):
-                for piece in self.pieces(matrix):
+                for piece in _in_runs(self.pieces(matrix), _ROWS_AT_ONCE if scheme.uneven else 1):
                     if for_tensorrt:  # it dequantizes to float16
                         check_fits_half(piece, matrix)
                     shares = np.array_split(piece, min(threads, len(piece)))
@@ -141,6 +143,18 @@ class Weights:
         for piece in self._checkpoint.matrix_pieces(matrix):
             yield piece
             self._advance(piece.size)
+
+
+def _in_runs(pieces: Iterable[Floats], rows: int) -> Iterable[Floats]:
+    """Joined until they have so many rows."""
+    run: list[Floats] = []
+    for piece in pieces:
+        run.append(piece)
+        if sum(map(len, run)) >= rows:
+            yield np.concatenate(run) if run[1:] else piece
+            run = []
+    if run:
+        yield np.concatenate(run)
 
 
 def check_fits_half(values: Floats, matrix: Matrix) -> None:
