@@ -7,7 +7,8 @@ import argparse
 from contextlib import closing
 
 from draftline.backends.gpu.driver import Gpu
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
+from draftline.backends.gpu_kernels.backend import GpuKernelBackend
+from draftline.backends.gpu_kernels.buffers import Sizes
 from draftline.bench.gpu_test.random_models import DRAFT, LARGE, TARGET, random_model
 from draftline.bench.gpu_test.speed import ROWS, copy_bandwidth, pass_cost
 

@@ -23,7 +23,8 @@ from draftline.backends.base import Output, Segment
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.gpu_kernels.arguments import TOP
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
+from draftline.backends.gpu_kernels.backend import GpuKernelBackend
+from draftline.backends.gpu_kernels.buffers import Sizes
 from draftline.backends.reference_run import sequence_logits
 from draftline.bench.gpu_test.random_models import DRAFT, LARGE, TARGET, random_model
 from draftline.bundle.folder import open_bundle

@@ -15,7 +15,7 @@ from time import perf_counter
 import numpy as np
 
 from draftline.backends.base import Backend, Segment
-from draftline.backends.reference_run import first_pages, sequence_logits
+from draftline.backends.reference_run import Trail, first_pages, sequence_logits
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
 from draftline.system.machine import processor_name, usable_cores
 
@@ -31,8 +31,11 @@ def timed(action: Callable[[], object]) -> float:
     return perf_counter() - began
 
 
-def run_chain(backend: Backend, context: int, width: int) -> None:
-    backend.forward([Segment.chain(first_pages(backend), context, range(width), range(width))])
+def run_chain(trail: Trail, backend: Backend, context: int, width: int) -> None:
+    """A recurrent model first replays the last pass, all of which counts as accepted."""
+    tokens = np.random.default_rng(width).integers(1000, size=width).tolist()
+    trail.forward(chain := Segment.chain(first_pages(backend), context, tokens, range(width)))
+    trail.keep(chain, range(width))
 
 
 def main() -> None:
@@ -46,9 +49,12 @@ def main() -> None:
     shares = np.array_split(np.ones(STREAMED_BYTES // 8, np.int64), threads)
 
     times: dict[tuple[str, int, int], list[float]] = defaultdict(list)
+    trails = {role: Trail(backend) for role, backend in loaded.backends.items()}
     for _, context, width in product(range(REPEATS), CONTEXTS, WIDTHS):
         for role, backend in loaded.backends.items():
-            times[role, context, width].append(timed(partial(run_chain, backend, context, width)))
+            times[role, context, width].append(
+                timed(partial(run_chain, trails[role], backend, context, width))
+            )
 
     bandwidths, token_rates = [], []
     with ThreadPoolExecutor(threads) as pool:

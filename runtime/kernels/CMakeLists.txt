@@ -3,7 +3,7 @@ project(draftline_kernels LANGUAGES NONE)
 
 # NVRTC compiles these on the device.
 file(GLOB cuda_sources cuda/*)
-install(FILES arithmetic.h ${cuda_sources} DESTINATION draftline/cuda_sources)
+install(FILES arithmetic.h recurrence.h ${cuda_sources} DESTINATION draftline/cuda_sources)
 
 # Without GCC or Clang the package installs with no kernels, and runs on stock operators.
 include(CheckLanguage)
@@ -21,7 +21,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 add_library(draftline_kernels MODULE
-  cpu/direct.c cpu/dispatch.c cpu/drivers.c cpu/operators.c cpu/pack.c cpu/portable.c cpu/rows.c)
+  cpu/attention_driver.c cpu/direct.c cpu/dispatch.c cpu/linear_driver.c cpu/operators.c cpu/pack.c cpu/portable.c
+  cpu/recurrent_driver.c cpu/recurrent_operators.c cpu/rows.c)
 set_target_properties(draftline_kernels PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 # Contraction would let the compiler choose where to round, and results would differ by code path.
 target_compile_options(draftline_kernels PRIVATE

@@ -13,6 +13,15 @@ enum {
 
 enum { GATE_NONE, GATE_SILU, GATE_GELU_TANH };
 
+/* What makes a row of y from that of x, and of another operand. A row's routes are its experts, and then their weights. */
+enum {
+    TIMES_SILU, TIMES_GELU_TANH, TIMES_SIGMOID, /* of the other, each of whose values serves a run of x's */
+    CAP,                                        /* factor * tanh(x / factor) */
+    ROUTE, ROUTE_RENORMALIZED,                  /* the best of x, with their shares of its softmax, or of their own */
+    COMBINE,                                    /* the experts' results, weighed and added to a residual */
+    SPREAD,                                     /* each result in its expert's columns, and `factor` in the others */
+};
+
 /* A four-bit level stands for a byte of one of these tables, less ZERO_OF_FOUR_BITS. The uneven one is finer near zero,
  * where most weights are. It has six bits, so that AVX2 can add four products in 16. */
 enum { ZERO_OF_FOUR_BITS = 32 };
@@ -41,6 +50,22 @@ INLINE float bounded_exp(float x) {
 INLINE float activate(float x, int gate) {
     const float a = gate == GATE_SILU ? 1.0f : 1.59576912f, b = gate == GATE_SILU ? 0.0f : 0.0713548163f;
     return x / (1.0f + bounded_exp(-x * (a + b * x * x)));
+}
+
+INLINE float sigmoid(float x) { return 1.0f / (1.0f + bounded_exp(-x)); }
+INLINE float capped(float x, float cap) { return cap * (2.0f * sigmoid(2.0f * x / cap) - 1.0f); }
+
+INLINE float gate_value(float x, int kind) {
+    return kind == TIMES_SIGMOID ? sigmoid(x) : activate(x, kind == TIMES_SILU ? GATE_SILU : GATE_GELU_TANH);
+}
+
+/* The weight of the n-th of `count` routes, whose experts are already chosen. */
+INLINE float route_weight(const float *scores, int experts, const float *routes, int count, int n, int kind) {
+    const float peak = scores[(int)routes[0]];
+    float total = 0;
+    for (int i = 0; i < (kind == ROUTE ? experts : count); i++)
+        total += bounded_exp(scores[kind == ROUTE ? i : (int)routes[i]] - peak);
+    return bounded_exp(scores[(int)routes[n]] - peak) / total;
 }
 
 /* Compared as integers, NaN is the largest magnitude, so it reaches the scale and the logits. */

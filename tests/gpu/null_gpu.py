@@ -15,7 +15,8 @@ import numpy as np
 from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu_kernels import kernels
 from draftline.backends.gpu_kernels.arguments import TOP
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
+from draftline.backends.gpu_kernels.backend import GpuKernelBackend
+from draftline.backends.gpu_kernels.buffers import Sizes
 from draftline.backends.tensorrt.backend import TensorRtBackend
 from draftline.bundle.program_reader import read_program
 

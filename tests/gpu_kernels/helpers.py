@@ -3,7 +3,8 @@
 from contextlib import closing, contextmanager
 
 from draftline.backends.gpu.driver import Gpu
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
+from draftline.backends.gpu_kernels.backend import GpuKernelBackend
+from draftline.backends.gpu_kernels.buffers import Sizes
 from draftline.bench.gpu_test.operators import gives_the_cpus_bits, operator_programs
 from draftline.errors import NumericalError
 from gpu.double import MisuseError
@@ -13,7 +14,7 @@ PROGRAMS = dict(operator_programs())
 
 
 def loaded_program(program, context=576, pages=19):
-    return closing(GpuKernelBackend(Gpu(), program, "test", Sizes(context, pages, 16), None))
+    return closing(GpuKernelBackend(Gpu(), program, "test", Sizes(context, pages, 16, 2), None))
 
 
 def operator_is_right(name):

@@ -66,8 +66,8 @@ def test_spans_in_turn_or_at_once_give_the_same_bits(multiprocessors):
 def waits_in_time(name, **fault):
     with emulated_gpu(sm=90, **fault) as driver, loaded_program(PROGRAMS[name]) as backend:
         buffers = backend._buffers
-        written = {*buffers.values.values(), *chain(*buffers.quantized), buffers.keys}
-        written |= {buffers.cached_values, buffers.counters, buffers.span_counters}
+        written = {*buffers.values.values(), *chain(*buffers.quantized), *chain(*buffers._caches)}
+        written |= {buffers._states, buffers._logs, buffers.counters, buffers.span_counters}
         driver.kernels.unready = [driver.device.live[address] for address in written if address]
         with suppress(NumericalError):
             return gives_the_cpus_bits(backend, PROGRAMS[name])
@@ -75,7 +75,14 @@ def waits_in_time(name, **fault):
 
 @pytest.mark.parametrize(
     "name",
-    ["embedding", "norm, sums, products and columns", "int4 products, blocks of 64", WITH_NORMS],
+    [
+        "embedding",
+        "norm, sums, products and columns",
+        "int4 products, blocks of 64",
+        WITH_NORMS,
+        "experts in 4 bits, blocks of 64",
+        "recurrent layers, heads of 24 by 32",
+    ],
 )
 def test_no_kernel_touches_a_result_before_it_has_waited_for_it(name):
     assert waits_in_time(name)
@@ -111,7 +118,7 @@ def test_the_gpu_has_every_operator_and_format_of_the_cpu():
     tested = {(step.matrix.bits, step.matrix.block, step.gate) for step in products}
     assert tested == {(shape.bits, shape.block, shape.gated) for shape in taken}
     assert len(tested) == len(arguments.FORMATS) * len(GATES)
-    assert max(program.head_dim for program in PROGRAMS.values()) == MAX_HEAD_DIM
+    assert max(c.head_dim for program in PROGRAMS.values() for c in program.caches) == MAX_HEAD_DIM
 
 
 def test_each_argument_has_the_size_that_its_kernel_reads():
@@ -197,7 +204,8 @@ def test_no_access_is_out_of_bounds_or_misaligned(tmp_path):
 
 def is_caught(file, **fault):
     """By the checks of that file's kernels, in some order of the threads."""
-    words = {"attention.cuh": "attention", "rows.cuh": "norm,", "tile.cuh": "heads of 64"}
+    words = {"attention.cuh": "attention", "rows.cuh": "norm", "tile.cuh": "heads of 64"}
+    words |= {"gathered.cuh": "experts", "recurrent.cuh": "recurrent"}
     names = [name for name in PROGRAMS if words.get(file, "products, ") in name]
     for order in ORDERS:
         with emulated_gpu(order, warps=8, **fault):

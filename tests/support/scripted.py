@@ -51,6 +51,7 @@ class ScriptedBackend:
         self.is_paged, self.page_size = bool(page_size), page_size or max_context
         self.page_count = int(contexts * -(-max_context // self.page_size))
         self.supports_trees = trees
+        self.recurrent_slots = 0
         self.cost = cost or (lambda rows: 0.04 + 0.0005 * rows)
         self.clock = Clock()
         self.cache = [[None] * self.page_size for _ in range(self.page_count)]

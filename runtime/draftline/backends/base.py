@@ -1,6 +1,6 @@
 """The interface between decoding and a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from draftline.arrays import Floats, Ids
@@ -32,6 +32,25 @@ class Noise(NamedTuple):
     """From a row's depth in the segment."""
 
 
+NO_SLOT = -1
+
+
+class Recurrence(NamedTuple):
+    """Where a segment's recurrent layers start and end, as runtime/kernels/recurrence.h says."""
+
+    source: int
+    """A slot, or NO_SLOT at the start of a text."""
+    replayed: Sequence[int]
+    """The rows of its log that belong to the text."""
+    target: int
+
+
+def logged_part(path: Iterable[int], rows: int, log_rows: int) -> list[int]:
+    """Of a path through a segment of `rows`, the rows of the log. The rest are in the state."""
+    settled = max(0, rows - log_rows)
+    return [row - settled for row in path if row >= settled]
+
+
 class Segment(NamedTuple):
     """One sequence's share of a pass: a chunk of its prompt, a chain or a tree.
 
@@ -49,6 +68,7 @@ class Segment(NamedTuple):
     states: Floats | None = None
     """A head's inputs, a row for each token."""
     noise: Noise | None = None
+    recurrence: Recurrence | None = None
 
     @classmethod
     def chain(
@@ -88,6 +108,8 @@ class Backend(Protocol):
     max_rows: int
     """The most rows in one that does, unless the backend is paged."""
     supports_trees: bool
+    recurrent_slots: int
+    """If it has any, only a segment's last `max_rows` can branch or be taken back."""
 
     @property
     def page_size(self) -> int: ...

@@ -48,7 +48,12 @@ def fit_cache(
         )
     weights = sum(bundle.manifest.files[model.weights].bytes for model in models.values())
     per_position = bytes_per_position(bundle.manifest, value_bytes)
-    per_context = sum(
+    one_context, max_draft = replace(settings, contexts=1), bundle.manifest.max_draft
+    recurrent = _STATE_BYTES * sum(
+        one_context.recurrent_slots_of(m) * (m.state_size + m.max_rows(max_draft) * m.log_size)
+        for m in models.values()
+    )
+    per_context = recurrent + sum(
         per_position[role] * _whole_pages(settings.context_of(m, on_kernels=role in on_kernels))
         for role, m in models.items()
     )
@@ -56,7 +61,7 @@ def fit_cache(
     contexts = settings.contexts or _choose_contexts(settings, per_context, spare, is_paged)
     caches, tokens = int(contexts * per_context), int(contexts * settings.max_context)
     if spare is not None and caches > spare:
-        fitting = int(spare / contexts) // sum(per_position.values()) // PAGE * PAGE
+        fitting = int(spare / contexts - recurrent) // sum(per_position.values()) // PAGE * PAGE
         remedy = f"a max_context of {fitting} would fit" if fitting > 0 else "use a lower precision"
         if settings.cache_memory and spare > 0:
             remedy = f"a cache_memory of {format_bytes(spare)} is the most that fits"
@@ -71,7 +76,7 @@ def fit_cache(
 
 def bytes_per_position(manifest: Manifest, value_bytes: Mapping[str, int]) -> dict[str, int]:
     sizes = {
-        role: 2 * m.layers * m.kv_heads * m.head_dim * value_bytes[role]
+        role: 2 * value_bytes[role] * sum(c.layers * c.kv_heads * c.head_dim for c in m.caches)
         for role, m in manifest.models.items()
     }
     sizes["target"] += _STATE_BYTES * manifest.models["target"].states_out

@@ -6,6 +6,9 @@ from pathlib import Path
 from draftline.bundle.kernel_format import PAGE
 from draftline.bundle.manifest import ModelInfo
 
+# Two for a sequence that runs, one for the end of a prompt, and one for that of an answer.
+_LEAST_RECURRENT_SLOTS, _TOKENS_PER_RECURRENT_SLOT = 4, 1024
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -30,3 +33,7 @@ class Settings:
     def pages_of(self, model: ModelInfo) -> int:
         """In its cache, on the kernels."""
         return int((self.contexts or 1) * -(-self.context_of(model, on_kernels=True) // PAGE))
+
+    def recurrent_slots_of(self, model: ModelInfo) -> int:
+        each = max(_LEAST_RECURRENT_SLOTS, self.max_context // _TOKENS_PER_RECURRENT_SLOT)
+        return int((self.contexts or 1) * each) if model.log_size else 0

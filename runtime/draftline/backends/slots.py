@@ -11,6 +11,7 @@ class SlotBackend(ABC):
 
     is_paged = False
     supports_trees = False
+    recurrent_slots = 0
     max_context: int
     page_count: int
 

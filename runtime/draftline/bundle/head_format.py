@@ -12,7 +12,8 @@ HEAD_NAMES = ("medusa", "mtp", "eagle3", "dspark", "dflash")
 """Each is a flag, a key of a recipe, a role in a bundle and a drafter."""
 
 STATES_IN, STATES_OUT = "states", "hidden"
-PARALLEL, RECURRENT, BLOCK, MARKOV = KINDS = ("parallel", "recurrent", "block", "markov")
+KINDS = ("parallel", "recurrent", "block", "markov", "assistant")
+PARALLEL, RECURRENT, BLOCK, MARKOV, ASSISTANT = KINDS
 
 
 def markov_role(role: str) -> str:

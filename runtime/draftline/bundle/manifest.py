@@ -48,6 +48,13 @@ class HeadInfo:
 
 
 @dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     source: str
     revision: str | None
@@ -68,6 +75,16 @@ class ModelInfo:
     head: HeadInfo | None = None
     max_positions: int = 0
     """The context that its kernel graph can be given at load. Format 1 has none."""
+    more_caches: list[CacheShape] = field(default_factory=list)
+    """For the layers that attend with heads of another shape than the first's."""
+    state_size: int = 0
+    log_size: int = 0
+    """The values in its recurrent layers' states, and in a row of their logs."""
+
+    @property
+    def caches(self) -> list[CacheShape]:
+        first = CacheShape(self.layers, self.kv_heads, self.head_dim)
+        return [first, *self.more_caches] if self.layers else []
 
     def longest_context(self, *, on_kernels: bool) -> int:
         return max(self.max_context, self.max_positions) if on_kernels else self.max_context

@@ -1,6 +1,6 @@
 """A model's pass, as a flat list of calls to Draftline's operators. It suits any device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.arrays import Floats
+from draftline.bundle.manifest import CacheShape
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,8 @@ class Matrix:
     """The levels and the scales of the rows from one up to another, in MatMulNBits' layout."""
     uneven: bool = False
     """Whether its four-bit levels stand for kernel_format.UNEVEN_LEVELS."""
+    experts: int = 1
+    """Each has so many outputs, and `read` counts their rows together."""
 
     @property
     def blocks(self) -> int:
@@ -40,6 +43,12 @@ class Rotation:
     frequencies: int
     tables: Callable[[int], tuple[Floats, Floats]]
     """The cosines and the sines of so many positions."""
+    query_angles: bool = False
+    """Whether they have a second row for each position, which is the queries'."""
+
+    @property
+    def width(self) -> int:
+        return self.frequencies * (1 + self.query_angles)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +80,30 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Gathered:
+    """A Linear by each expert of a row's routes, side by side, or without them one in float32."""
+
+    y: Value
+    x: Value
+    matrix: Matrix
+    routes: Value | None = None
+    bias: Floats | None = None
+    residual: Value | None = None
+    gate: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.routes.width // 2 if self.routes else 1
+
+    @property
+    def choices_per_input(self) -> int:
+        """x has one input for a row, or one for each route."""
+        return self.count * self.matrix.inputs // self.x.width
+
+
+@dataclass(frozen=True)
 class Attention:
-    """It follows the Linear that gives `qkv`, and writes its rows to the cache."""
+    """It writes its rows to a layer of one of the caches."""
 
     y: Value
     qkv: Value
@@ -84,6 +115,7 @@ class Attention:
     key_norm: Gain | None = None
     window: int = 0
     sees_all: bool = False
+    cache: int = 0
 
     @property
     def epsilon(self) -> float:
@@ -98,6 +130,52 @@ class Norm:
     x: Value
     gain: Gain
     residual: Value | None = None
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class RowOperation:
+    y: Value
+    kind: str
+    """One of kernel_format.ROW_OPERATIONS."""
+    x: Value
+    other: Value | None = None
+    residual: Value | None = None
+    scales: Floats | None = None
+    factor: float = 0.0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """As runtime/kernels/recurrence.h describes it and the next."""
+
+    y: Value
+    x: Value
+    state_at: int
+    log_at: int
+    weights: Floats
+    bias: Floats | None = None
+    gate: int = 0
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    y: Value
+    qkv: Value
+    state_at: int
+    log_at: int
+    gates: Value
+    rates: Floats
+    step_bias: Floats
+    scale: float
+    epsilon: float
+    key_heads: int
+    key_dim: int
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """In the kernels' order."""
+        return self.key_heads, len(self.rates), self.key_dim, self.y.width // len(self.rates)
 
 
 @dataclass(frozen=True)
@@ -126,7 +204,18 @@ class Copy:
     parts: tuple[Part, ...]
 
 
-Step = Embed | Linear | Attention | Norm | Elementwise | Copy
+Step = (
+    Embed
+    | Linear
+    | Gathered
+    | Attention
+    | Norm
+    | RowOperation
+    | Convolution
+    | DeltaRule
+    | Elementwise
+    | Copy
+)
 
 
 @dataclass(frozen=True)
@@ -136,9 +225,9 @@ class Program:
     hidden: Value | None = None
     states: Value | None = None
     """A head's input."""
-    layers: int = 0
-    kv_heads: int = 0
-    head_dim: int = 0
+    caches: Sequence[CacheShape] = ()
+    state_size: int = 0
+    log_size: int = 0
 
 
 def _operands(step: Step) -> list[Value]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Backend
+from draftline.backends.base import Backend, Segment
 from draftline.cache.pages import Keys, Page, PageTree, shared_length
 
 # A slot's tail this short is cheaper to recompute than a slot is worth.
@@ -47,9 +47,16 @@ class CachePool:
             self.tree.use(page)
         if missing:
             pages.append(self._part_filled_page(pages, keys))
-        cache = Cache(self, pages)
+        cache = self._new_cache(pages, keys)
         cache.reserve(positions)
         return cache
+
+    def forget(self) -> None:
+        """Drops every text that nobody uses."""
+        self.tree.drop_idle()
+
+    def _new_cache(self, pages: list[Page], keys: Keys) -> "Cache":
+        return Cache(self, pages)
 
     def _next(self, pages: list[Page], keys: Keys) -> dict[Page, int]:
         """The pages that follow `pages` and go on as `keys` do, and for how many positions."""
@@ -100,6 +107,17 @@ class Cache:
     def pages(self) -> list[int]:
         return [page.index for page in self._pages]
 
+    def prepare(self, segment: Segment) -> Segment:
+        """As it must run, if this cache is to grow by its rows."""
+        return segment
+
+    def chunk_rows(self, most: int) -> int:
+        """For the next chunk of a prompt."""
+        return most
+
+    def expect_fork(self, position: int) -> None:
+        """Says that another text will want this one's start, up to there."""
+
     def reserve(self, positions: int) -> bool:
         missing = self._pool.pages_for(positions) - len(self._pages)
         if missing > self._pool.tree.available:
@@ -109,6 +127,9 @@ class Cache:
 
     def extend(self, keys: Keys, states: Floats | None = None) -> None:
         """Records that the rows which follow `length` are in place, and will stay."""
+        self._record(keys, states)
+
+    def _record(self, keys: Keys, states: Floats | None) -> None:
         pool, size, done = self._pool, self.backend.page_size, 0
         while done < len(keys):
             number, place = divmod(self.length, size)
@@ -123,7 +144,7 @@ class Cache:
     def keep(self, path: Sequence[int], keys: Keys, hidden: Floats) -> None:
         """Extends the cache by one path through the tree that has just run."""
         self.backend.commit(self.pages, self.length, path)
-        self.extend(keys, hidden[path] if hidden.size else None)
+        self._record(keys, hidden[path] if hidden.size else None)
 
     def states(self, start: int, end: int) -> Floats:
         numbers, places = np.divmod(np.arange(start, end), self.backend.page_size)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from draftline.backends.base import Backend
 from draftline.bundle.folder import Bundle
-from draftline.bundle.head_format import MARKOV, PARALLEL, RECURRENT, markov_role
+from draftline.bundle.head_format import ASSISTANT, MARKOV, PARALLEL, RECURRENT, markov_role
 from draftline.drafters.foreign import ForeignDrafter
 from draftline.drafters.head import HeadGraph
 from draftline.drafters.lookup import LookupDrafter
@@ -32,7 +32,7 @@ def create_drafters(bundle: Bundle, backends: Mapping[str, Backend]) -> list[Dra
         elif (head := heads.get(role)) and head.info.kind != MARKOV:
             if head.info.kind == PARALLEL:
                 drafters.append(ParallelDrafter(head))
-            elif head.info.kind == RECURRENT:
+            elif head.info.kind in (RECURRENT, ASSISTANT):
                 drafters.append(RecurrentDrafter(head))
             else:
                 drafters.append(BlockDrafter(head, heads.get(markov_role(role))))

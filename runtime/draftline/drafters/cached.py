@@ -42,7 +42,8 @@ class CachedSession(Session):
         if self.reserve() and (count := min(self.lag(), self._backend.prefill_chunk)):
             start = self._cache.length
             tokens, states = self._inputs(start, start + count)
-            yield self._backend, Segment.chain(self._cache.pages, start, tokens, (), states)
+            chunk = Segment.chain(self._cache.pages, start, tokens, (), states)
+            yield self._backend, self._cache.prepare(chunk)
             self._cache.extend(self._keys(start, start + count))
 
     def close(self) -> None:

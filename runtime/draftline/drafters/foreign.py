@@ -4,6 +4,7 @@ import numpy as np
 
 from draftline.backends.base import Backend, Logits, Segment
 from draftline.cache.pool import Cache, CachePool
+from draftline.cache.recurrent import pool_for
 from draftline.drafters.cached import CachedSession
 from draftline.drafters.proposals import ancestry, beam
 from draftline.planning.passes import Steps
@@ -24,7 +25,7 @@ class ForeignDrafter:
     name = _NAME
 
     def __init__(self, backend: Backend, translation: Translation) -> None:
-        self.pool = CachePool(backend)
+        self.pool = pool_for(backend)
         self._translation = translation
 
     def open(self, tokens: list[int], target: Cache) -> "ForeignSession":
@@ -78,16 +79,14 @@ class ForeignSession(CachedSession):
         cache, wanted = self._cache, sorted(set(ends.values()))
         unseen = self._tokens[cache.length : -1]
         shift = len(unseen)
-        output = yield (
-            self._backend,
-            Segment(
-                cache.pages,
-                cache.length,
-                self._embeddable(unseen + [token for _, token in rows]),
-                [*range(-1, shift - 1), *(parent + shift for parent, _ in rows)],
-                [row + shift for row in wanted],
-            ),
+        segment = Segment(
+            cache.pages,
+            cache.length,
+            self._embeddable(unseen + [token for _, token in rows]),
+            [*range(-1, shift - 1), *(parent + shift for parent, _ in rows)],
+            [row + shift for row in wanted],
         )
+        output = yield self._backend, cache.prepare(segment)
         cache.extend(unseen)
         logits = dict(zip(wanted, output.logits, strict=True))
         for node in sorted(ends, key=lambda node: node.depth):

@@ -3,6 +3,7 @@
 from draftline.backends.base import Backend, Logits, Segment
 from draftline.cache.pages import shared_length
 from draftline.cache.pool import Cache, CachePool
+from draftline.cache.recurrent import pool_for
 from draftline.drafters.cached import CachedSession
 from draftline.drafters.proposals import ancestry, beam, propose
 from draftline.planning.passes import Steps
@@ -17,7 +18,7 @@ class ModelDrafter:
     name = _NAME
 
     def __init__(self, backend: Backend) -> None:
-        self.pool = CachePool(backend)
+        self.pool = pool_for(backend)
 
     def open(self, tokens: list[int], target: Cache) -> "ModelSession":
         return ModelSession(self.pool, tokens, target)
@@ -64,18 +65,17 @@ class ModelSession(CachedSession):
         reused = min(wanted[0], fork, shared_length(self._trunk, tokens))
         unseen = self._tokens[cache.length : root]
         to_row = len(unseen) - reused  # from a node's index
-        output = yield (
-            self._backend,
-            Segment(
-                cache.pages,
-                cache.length + reused,
-                self._embeddable(unseen + tokens[reused:]),
-                [*range(-1, len(unseen) - 1), *(parent + to_row for parent in parents[reused:])],
-                [index + to_row for index in wanted],
-            ),
+        segment = Segment(
+            cache.pages,
+            cache.length + reused,
+            self._embeddable(unseen + tokens[reused:]),
+            [*range(-1, len(unseen) - 1), *(parent + to_row for parent in parents[reused:])],
+            [index + to_row for index in wanted],
         )
+        output = yield self._backend, cache.prepare(segment)
         cache.extend(unseen)
-        self._trunk, self._trunk_round = tokens[:trunk], len(self._tokens)
+        if not self._backend.recurrent_slots:  # the next step overwrites their log
+            self._trunk, self._trunk_round = tokens[:trunk], len(self._tokens)
         for index, logits in zip(wanted, output.logits, strict=True):
             self._propose(tree, nodes[index], logits)
 

@@ -1,10 +1,10 @@
-"""Drafts with an MTP or EAGLE-3 head, a level of the tree in each step."""
+"""Drafts with an MTP, EAGLE-3 or assistant head, a level of the tree in each step."""
 
 import numpy as np
 
 from draftline.arrays import Floats
 from draftline.backends.base import Segment
-from draftline.bundle.head_format import stacked_rows
+from draftline.bundle.head_format import ASSISTANT, stacked_rows
 from draftline.cache.pages import Keys
 from draftline.cache.pool import Cache, CachePool
 from draftline.drafters.cached import CachedSession
@@ -22,7 +22,8 @@ class RecurrentDrafter:
         self._head = head
 
     def open(self, tokens: list[int], target: Cache) -> Session:
-        return _RecurrentSession(self._head, self.pool, tokens, target)
+        kind = _AssistantSession if self._head.info.kind == ASSISTANT else _RecurrentSession
+        return kind(self._head, self.pool, tokens, target)
 
 
 class _RecurrentSession(CachedSession):
@@ -30,6 +31,7 @@ class _RecurrentSession(CachedSession):
     once accepted, they are run again with the target's true states."""
 
     _held_back = 1  # the last row holds the root, and gives the first proposals
+    _rerun_rows = 0
 
     def __init__(self, head: HeadGraph, pool: CachePool, tokens: list[int], target: Cache) -> None:
         super().__init__(pool, tokens, target)
@@ -48,16 +50,22 @@ class _RecurrentSession(CachedSession):
         if tree.root not in self._outputs:
             yield from self._start(tree)
             return
-        head, cache = self._head, self._cache
-        nodes = depth_first(tree.root, ancestry(frontier))[1:]
+        head, cache, nodes = self._head, self._cache, self._nodes_to_run(tree, frontier)
         own = np.stack([self._outputs[node.parent or tree.root] for node in nodes])
-        rows = stacked_rows(head.read_states(self._target, 0, 0), own)
+        parents, rows = self._step_inputs(nodes, own)
         tokens, wanted = [node.token for node in nodes], [nodes.index(node) for node in frontier]
-        segment = Segment(cache.pages, cache.length, tokens, parent_rows(nodes), wanted, rows)
+        segment = Segment(cache.pages, cache.length, tokens, parents, wanted, rows)
         output = yield self._backend, segment
         for row, logits in zip(wanted, output.logits, strict=True):
             self._outputs[nodes[row]] = output.hidden[row]
             propose(tree, nodes[row], head.name, head.for_target(logits))
+
+    def _nodes_to_run(self, tree: Tree, frontier: list[Node]) -> list[Node]:
+        return depth_first(tree.root, ancestry(frontier))[1:]
+
+    def _step_inputs(self, nodes: list[Node], own: Floats) -> tuple[list[int], Floats]:
+        """The parents and the states of their rows."""
+        return parent_rows(nodes), stacked_rows(self._head.read_states(self._target, 0, 0), own)
 
     def _start(self, tree: Tree) -> Steps:
         """Takes in what the target has verified since, and extends the root, in one pass."""
@@ -66,7 +74,7 @@ class _RecurrentSession(CachedSession):
         tokens, states = self._inputs(start, end)
         segment = Segment.chain(self._cache.pages, start, tokens, [len(tokens) - 1], states)
         output = yield self._backend, segment
-        self._cache.extend(self._keys(start, end))
+        self._cache.extend(self._keys(start, end - self._rerun_rows))
         self._outputs = {tree.root: output.hidden[-1]}
         propose(tree, tree.root, self._head.name, self._head.for_target(output.logits[0]))
 
@@ -77,3 +85,18 @@ class _RecurrentSession(CachedSession):
         states = self._head.read_states(self._target, start, end)
         no_outputs = np.empty((0, self._backend.hidden_width), np.float32)
         return self._tokens[start + 1 : end + 1], stacked_rows(states, no_outputs)
+
+
+class _AssistantSession(_RecurrentSession):
+    """An assistant sees only the verified text, always from the same position. So each step is the
+    text's last row again, with the same keys and values, and another token and state."""
+
+    _rerun_rows = 1
+
+    def _nodes_to_run(self, tree: Tree, frontier: list[Node]) -> list[Node]:
+        return frontier
+
+    def _step_inputs(self, nodes: list[Node], own: Floats) -> tuple[list[int], Floats]:
+        last = self._head.read_states(self._target, self._cache.length, self._cache.length + 1)
+        last[:, -own.shape[1] :] = 0  # the target's final state gives way to the head's own
+        return [-1] * len(nodes), np.hstack([last.repeat(len(nodes), axis=0), own])

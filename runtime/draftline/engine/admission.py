@@ -59,7 +59,7 @@ class Admission:
     def _start_waiting(self, running: list[Request]) -> None:
         waiting = (r for r in self._requests if r.is_awaited and not r.is_running)
         for request in islice(waiting, MOST_RUNNING - len(running)):
-            if self._pool.backend.is_paged and any(_gains_by_waiting(request, r) for r in running):
+            if self._pool.backend.is_paged and any(_waits_for(request, r) for r in running):
                 continue
             if not request.open(self._pool):
                 return  # nobody passes it, or a long prompt might never start
@@ -68,9 +68,14 @@ class Admission:
                 request.started_at = self._clock()
 
 
-def _gains_by_waiting(request: Request, other: Request) -> bool:
+def _waits_for(request: Request, other: Request) -> bool:
     """Whether `other` is about to compute a prefix that `request` could then reuse."""
     if not other.unread_prompt:
         return False
     shared = shared_length(request.reusable_prefix(), other.tokens[:-1])
-    return shared > other.cache.length and shared - other.stats.cached_tokens >= _WORTH_SHARING
+    if (
+        gains := shared > other.cache.length
+        and shared - other.stats.cached_tokens >= _WORTH_SHARING
+    ):
+        other.cache.expect_fork(shared)
+    return gains

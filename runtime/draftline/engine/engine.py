@@ -6,6 +6,7 @@ from time import perf_counter
 
 from draftline.backends.base import Backend
 from draftline.cache.pool import CachePool
+from draftline.cache.recurrent import pool_for
 from draftline.engine.admission import Admission
 from draftline.engine.scheduler import Batch, Scheduler, most_rows
 from draftline.engine.shares import Prefill, Round, Times
@@ -33,7 +34,7 @@ class Engine:
         """`drafters` are asked in order, so the cheapest comes first."""
         self.target = target
         self.drafters = {drafter.name: drafter for drafter in drafters}
-        self.pool = CachePool(target, keeps_states=True)
+        self.pool = pool_for(target, keeps_states=True)
         self.admission = Admission(self.pool, clock)
         self.speculations = Speculations(target, self.drafters)
         self.totals = PassTotals()
@@ -87,7 +88,7 @@ class Engine:
     def forget_texts(self) -> None:
         """Drops every cached prefix. No request may be running."""
         for pool in self.pools():
-            pool.tree.drop_idle()
+            pool.forget()
 
     def _prefill_drafters(self, batch: Batch) -> None:
         work = {session: session.catch_up() for session in batch.lagging}

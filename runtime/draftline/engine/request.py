@@ -85,10 +85,12 @@ class Request(ABC):
 
     def next_chunk(self, rows: int) -> Segment:
         start, backend, wanted = self.cache.length, self.cache.backend, range(0)
+        rows = self.cache.chunk_rows(rows)
         if (scored := self.scored_until) is not None:
             rows = rows if backend.is_paged else min(rows, backend.max_rows)
             wanted = range(scored - start, rows)
-        return Segment.chain(self.cache.pages, start, self.tokens[start : start + rows], wanted)
+        tokens = self.tokens[start : start + rows]
+        return self.cache.prepare(Segment.chain(self.cache.pages, start, tokens, wanted))
 
     def accept_chunk(self, chunk: Segment, output: Output) -> None:
         self.cache.extend(chunk.tokens, output.hidden)

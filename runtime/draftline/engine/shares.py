@@ -38,8 +38,8 @@ class Round:
         self._nodes = nodes = depth_first(draft.tree.root, draft.nodes)
         cache, tokens = sequence.cache, [node.token for node in nodes]
         every_row, noise = range(len(nodes)), sequence.sampler.device_noise(sequence.tokens)
-        self.segment = Segment(
-            cache.pages, cache.length, tokens, parent_rows(nodes), every_row, noise=noise
+        self.segment = cache.prepare(
+            Segment(cache.pages, cache.length, tokens, parent_rows(nodes), every_row, noise=noise)
         )
 
     def accept(self, output: Output) -> None:

@@ -1,20 +1,12 @@
-/* Attention, compiled once for each instruction set. The including file defines the vector type Floats
- * of LANES lanes, with splat, fused (a * b + c), load_halves and store_halves.
- *
- * A query sums over its own path in logical order, wherever a tree put those rows in the cache, a span at a time. */
-#include "scalar_math.h"
-
+/* Attention. A query sums over its own path in logical order, wherever a tree put those rows in the cache, a span at a time. */
 enum { MAX_VECTORS = 8 };
-
-INLINE Floats load_floats(const float *source) { Floats v; memcpy(&v, source, sizeof v); return v; }
-INLINE void store_floats(float *target, Floats v) { memcpy(target, &v, sizeof v); }
 
 INLINE const float *head_of(const Attention *a, int64_t row, int64_t head) {
     return a->qkv + (row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
 }
 
-INLINE void normalize_and_rotate(const Attention *a, const float *x, const float *norm, int64_t position, float scale,
-                                 float *restrict out) {
+INLINE void normalize_and_rotate(const Attention *a, const float *x, bool is_query, int64_t position, float *restrict out) {
+    const float *norm = is_query ? a->query_norm : a->key_norm, scale = is_query ? a->scale : 1.0f;
     float normalized[MAX_HEAD_DIM];
     if (norm) {
         const float factor = inverse_rms(x, a->head_dim, a->epsilon);
@@ -24,7 +16,8 @@ INLINE void normalize_and_rotate(const Attention *a, const float *x, const float
     const int64_t half = a->frequencies;
     for (int64_t i = 2 * half; i < a->head_dim; i++) out[i] = x[i] * scale;
     if (!half) return;
-    const float *cos = a->cos + position * half, *sin = a->sin + position * half;
+    const int64_t angles = (a->query_angles ? 2 * position + is_query : position) * half;
+    const float *cos = a->cos + angles, *sin = a->sin + angles;
     for (int64_t i = 0; i < half; i++) out[i] = (x[i] * cos[i] - x[half + i] * sin[i]) * scale;
     for (int64_t i = 0; i < half; i++) out[half + i] = (x[half + i] * cos[i] + x[i] * sin[i]) * scale;
 }
@@ -41,7 +34,7 @@ static void store_head(const Attention *a, const int32_t *depths, int64_t kv_hea
         const float *value = head_of(a, row, a->heads + a->kv_heads + kv_head);
         float key[MAX_HEAD_DIM];
         uint16_t halves[MAX_HEAD_DIM];
-        normalize_and_rotate(a, head_of(a, row, a->heads + kv_head), a->key_norm, a->past + depths[row], 1.0f, key);
+        normalize_and_rotate(a, head_of(a, row, a->heads + kv_head), false, a->past + depths[row], key);
         for (int64_t i = 0; i < dim; i += LANES) {
             store_halves(halves + i, load_floats(key + i));
             store_halves(a->values + head + value_start(a, slot) + i, load_floats(value + i));
@@ -170,7 +163,7 @@ INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_he
 
     for (int q = 0; q < count; q++) {
         const int64_t row = (first + q) / group, head = kv_head * group + (first + q) % group;
-        normalize_and_rotate(a, head_of(a, row, head), a->query_norm, a->past + depths[row], a->scale, rotated + q * dim);
+        normalize_and_rotate(a, head_of(a, row, head), true, a->past + depths[row], rotated + q * dim);
     }
     score_keys(a, keys, values, rotated, count, a->past + last_seen(a, (first + count - 1) / group) + 1, scores);
 

@@ -97,7 +97,6 @@ INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int 
     }
 }
 
-#include "attention_template.h"
-#include "linear_template.h"
+#include "templates.h"
 
-const InstructionSet avx2_kernels = {"avx2", quantize_row, multiply_panel, store_head, attend};
+const InstructionSet avx2_kernels = {"avx2", TEMPLATE_FUNCTIONS};

@@ -51,7 +51,6 @@ INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int 
     }
 }
 
-#include "attention_template.h"
-#include "linear_template.h"
+#include "templates.h"
 
-const InstructionSet avx512_kernels = {"avx512-vnni", quantize_row, multiply_panel, store_head, attend};
+const InstructionSet avx512_kernels = {"avx512-vnni", TEMPLATE_FUNCTIONS};

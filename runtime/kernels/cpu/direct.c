@@ -14,3 +14,19 @@ EXPORT const char *draftline_linear(const Linear *linear) {
 EXPORT const char *draftline_attention(const Attention *segment) {
     return run_attention(selected_instruction_set(), &in_turn, segment, 1);
 }
+
+EXPORT const char *draftline_experts(const Linear *linear, const float *routes, int64_t count, int64_t experts) {
+    return run_experts(selected_instruction_set(), &in_turn, linear, routes, count, experts);
+}
+
+EXPORT const char *draftline_row_operation(const RowOperation *operation) {
+    return run_row_operation(selected_instruction_set(), &in_turn, operation);
+}
+
+EXPORT const char *draftline_convolution(const Convolution *layer, const int32_t *history) {
+    return run_convolution(selected_instruction_set(), &in_turn, layer, history);
+}
+
+EXPORT const char *draftline_delta_rule(const DeltaRule *layer, const int32_t *history) {
+    return run_delta_rule(selected_instruction_set(), &in_turn, layer, history);
+}

@@ -23,6 +23,7 @@ enum {
     STEP = PANEL * 4,  /* bytes in one step of a panel: a 32-bit word for each output */
     SCALES = PANEL * 2, /* bytes of bfloat16 scales that open each block */
     MAX_BLOCK = 128,
+    FLOAT_BLOCK = 32, /* of a matrix in float32, whose scales are unused */
     MAX_HEAD_DIM = 512,
     QUERY_TILE = 4,
 };
@@ -52,6 +53,7 @@ INLINE float bits_float(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
 INLINE float fused_float(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 #include "../arithmetic.h"
+#include "../recurrence.h"
 
 INLINE const uint8_t *level_table(bool uneven) {
     static const uint8_t tables[2][16] = {EVEN_LEVELS, UNEVEN_LEVELS};
@@ -65,6 +67,7 @@ typedef struct {
     union {
         _Alignas(INPUT_ALIGNMENT) int8_t narrow[MAX_BLOCK];
         int16_t wide[MAX_BLOCK]; /* for an instruction set that multiplies 16-bit values */
+        float whole[FLOAT_BLOCK];
     };
 } Activations;
 
@@ -76,7 +79,17 @@ typedef struct {
     float epsilon;
     int64_t rows;
     float *y;
+    const int32_t *choices; /* for an expert: the row of y for each of its own */
+    int64_t choices_per_input;
 } Linear;
+
+/* One of arithmetic.h's kinds. `scales` are optional, and multiply each expert's weight. */
+typedef struct {
+    int64_t kind, rows, x_width, other_width, width;
+    float factor;
+    const float *x, *other, *residual, *scales;
+    float *y;
+} RowOperation;
 
 /* Self-attention for one sequence's segment of a pass: a tree of rows after `past` cached positions. */
 typedef struct {
@@ -85,6 +98,7 @@ typedef struct {
     int64_t frequencies; /* the width of cos and sin, which turn twice as many values of a head */
     int64_t window;      /* the positions that a row sees, itself included; 0 for all */
     bool sees_all;       /* the rows are one chain, and each sees all of it */
+    bool query_angles;   /* cos and sin have two rows for each position: the keys', and then the queries' */
     float scale, epsilon;
     const float *qkv, *cos, *sin, *query_norm, *key_norm;
     const int32_t *parents; /* an earlier row, or -1 */
@@ -101,6 +115,9 @@ typedef struct {
     void (*store_head)(const Attention *, const int32_t *depths, int64_t kv_head);
     void (*attend)(const Attention *, const int32_t *depths, int64_t kv_head, int64_t first_query,
                    int queries, float *scratch);
+    void (*operate_on_row)(const RowOperation *, int64_t row);
+    void (*convolve)(const Convolution *, const int32_t *history, int segment, int first_channel, int channels);
+    void (*apply_delta_rule)(const DeltaRule *, const int32_t *history, int segment, int head, float *scratch);
 } InstructionSet;
 
 INLINE int64_t score_stride(const Attention *a) { return CEIL_DIV(a->past + a->rows, PAGE) * PAGE; }
@@ -115,10 +132,15 @@ typedef struct Pool {
 /* These return NULL, or the cause of a failure. */
 const char *run_linear(const InstructionSet *, const Pool *, const Linear *);
 const char *run_attention(const InstructionSet *, const Pool *, const Attention *segments, int64_t count);
+/* The matrix is `experts` of that shape in a row. A row of x is one input, or one for each of its `count` routes. */
+const char *run_experts(const InstructionSet *, const Pool *, const Linear *, const float *routes, int64_t count, int64_t experts);
+const char *run_row_operation(const InstructionSet *, const Pool *, const RowOperation *);
+const char *run_convolution(const InstructionSet *, const Pool *, const Convolution *, const int32_t *history);
+const char *run_delta_rule(const InstructionSet *, const Pool *, const DeltaRule *, const int32_t *history);
 
-/* y = residual + rms_norm(x) * gain, where the residual is optional. */
+/* y = residual + rms_norm(x) * gain, where the residual is optional, and each group of a row is normalized alone. */
 EXPORT void draftline_normalize(const float *x, const float *gain, const float *residual, float epsilon, int64_t rows,
-                                int64_t width, float *y);
+                                int64_t width, int64_t groups, float *y);
 EXPORT void draftline_silu(const float *x, int64_t count, float *y);
 
 const InstructionSet *find_instruction_set(int64_t rank);

@@ -1,12 +1,10 @@
-/* The matrix product, compiled once for each instruction set. The including file defines:
+/* The matrix product. Each instruction set defines:
  *
  *   MAX_ROWS            how many rows its registers hold
  *   WIDEN_INT8          whether int8 weights need Activations.wide
  *   multiply_rows(...)  sums[row][lane] += dot(weights[lane], x[row]) * (scales[lane] * x[row].scale)
  *                       over one block, calling prefetch() once for each 64 bytes that it reads
  */
-#include "scalar_math.h"
-
 enum { ROW_TILE = 96, PREFETCH_DISTANCE = 4096 };
 
 static void quantize_block(const float *x, const MatrixShape *m, Activations *out) {
@@ -38,7 +36,7 @@ static void quantize_block(const float *x, const MatrixShape *m, Activations *ou
 
 static void quantize_row(const Linear *l, int64_t row, Activations *out) {
     const MatrixShape *m = &l->shape;
-    const float *x = l->x + row * m->inputs;
+    const float *x = l->x + (l->choices ? l->choices[row] / l->choices_per_input : row) * m->inputs;
     const float factor = l->norm ? inverse_rms(x, m->inputs, l->epsilon) : 1.0f;
     out += row;
     for (int64_t start = 0; start < m->inputs; start += m->block, out += l->rows) {
@@ -49,7 +47,8 @@ static void quantize_row(const Linear *l, int64_t row, Activations *out) {
         else
             for (int i = 0; i < count; i++) values[i] = x[start + i];
         for (int i = count; i < m->block; i++) values[i] = 0;
-        quantize_block(values, m, out);
+        if (m->bits == 32) memcpy(out->whole, values, sizeof out->whole);
+        else quantize_block(values, m, out);
     }
 }
 
@@ -57,6 +56,7 @@ static void finish_row(const Linear *l, int64_t panel, int64_t row, float *sums)
     const MatrixShape *m = &l->shape;
     const int64_t width = result_width(m), column = panel * panel_width(m);
     const int count = MIN(panel_width(m), width - column);
+    if (l->choices) row = l->choices[row];
     if (l->bias) {
         for (int i = 0; i < count; i++) sums[i] += l->bias[column + i];
         for (int i = 0; m->gated && i < count; i++) sums[PANEL / 2 + i] += l->bias[width + column + i];
@@ -91,6 +91,19 @@ INLINE void multiply_tile(const Linear *l, const uint8_t *weights, const Activat
     }
 }
 
+/* Each output is one chain of fused additions, in the order of the inputs. */
+static void multiply_floats(const Linear *l, const uint8_t *weights, const Activations *x, int rows, float (*sums)[PANEL]) {
+    for (int64_t block = 0; block < block_count(&l->shape); block++, weights += block_bytes(&l->shape), x += l->rows)
+        for (int row = 0; row < rows; row++) {
+            const float *step = (const float *)(weights + SCALES);
+            Floats own[PANEL / LANES];
+            memcpy(own, sums[row], sizeof own);
+            for (int i = 0; i < FLOAT_BLOCK; i++, step += PANEL)
+                UNROLL for (int v = 0; v < PANEL / LANES; v++) own[v] = fused(load_floats(step + v * LANES), splat(x[row].whole[i]), own[v]);
+            memcpy(sums[row], own, sizeof own);
+        }
+}
+
 static void multiply_panel(const Linear *l, int64_t panel, const Activations *x) {
     const uint8_t *weights = l->packed + panel * block_count(&l->shape) * block_bytes(&l->shape);
     for (int64_t first = 0; first < l->rows; first += ROW_TILE) {
@@ -98,7 +111,8 @@ static void multiply_panel(const Linear *l, int64_t panel, const Activations *x)
         _Alignas(64) float sums[ROW_TILE][PANEL];
         memset(sums, 0, rows * sizeof sums[0]);
         /* With constant sizes, a block is straight-line code and its sums stay in registers. */
-        if (l->shape.bits == 4 && l->shape.block == 64) multiply_tile(l, weights, x + first, rows, 4, 8, sums);
+        if (l->shape.bits == 32) multiply_floats(l, weights, x + first, rows, sums);
+        else if (l->shape.bits == 4 && l->shape.block == 64) multiply_tile(l, weights, x + first, rows, 4, 8, sums);
         else if (l->shape.bits == 4) multiply_tile(l, weights, x + first, rows, 4, 4, sums);
         else if (l->shape.block == 128) multiply_tile(l, weights, x + first, rows, 8, 32, sums);
         else if (l->shape.block == 64) multiply_tile(l, weights, x + first, rows, 8, 16, sums);

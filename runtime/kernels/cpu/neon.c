@@ -3,7 +3,6 @@
 
 #define multiply_rows multiply_by_dots
 
-#include "attention_template.h"
-#include "linear_template.h"
+#include "templates.h"
 
-const InstructionSet neon_kernels = {"neon-dotprod", quantize_row, multiply_panel, store_head, attend};
+const InstructionSet neon_kernels = {"neon-dotprod", TEMPLATE_FUNCTIONS};

@@ -58,7 +58,6 @@ INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int 
     }
 }
 
-#include "attention_template.h"
-#include "linear_template.h"
+#include "templates.h"
 
-const InstructionSet neon_i8mm_kernels = {"neon-i8mm", quantize_row, multiply_panel, store_head, attend};
+const InstructionSet neon_i8mm_kernels = {"neon-i8mm", TEMPLATE_FUNCTIONS};

@@ -1,66 +1,7 @@
 /* Registers the operators with ONNX Runtime, and checks their tensors. */
-#include <stdlib.h>
+#include "operators.h"
 
-#include "kernels.h"
-#include "ort_api.h"
-
-#define DECLARE_ENTRY(name, index, result, parameters) result(*name) parameters;
-static struct { API_ENTRIES(DECLARE_ENTRY) } ort;
-
-#define TRY(call) do { void *status_ = (call); if (status_) return status_; } while (0)
-#define REQUIRE(condition, message) do { if (!(condition)) return failure(message); } while (0)
-
-static void *failure(const char *message) {
-    return message ? ort.CreateStatus(STATUS_INVALID_ARGUMENT, message) : NULL;
-}
-
-enum { MAX_INPUTS = 9, MAX_RANK = 5 };
-
-typedef struct {
-    void *data; /* NULL for an optional input that was left out */
-    size_t rank;
-    int64_t dims[MAX_RANK], size;
-} Tensor;
-
-static void *read_inputs(const void *context, Tensor *tensors) {
-    size_t count;
-    TRY(ort.KernelContext_GetInputCount(context, &count));
-    for (size_t index = 0; index < MIN(count, MAX_INPUTS); index++) {
-        Tensor *tensor = tensors + index;
-        void *value, *info;
-        TRY(ort.KernelContext_GetInput(context, index, &value));
-        if (!value) continue;
-        TRY(ort.GetTensorMutableData(value, &tensor->data));
-        TRY(ort.GetTensorTypeAndShape(value, &info));
-        void *status = ort.GetDimensionsCount(info, &tensor->rank);
-        if (!status) status = ort.GetDimensions(info, tensor->dims, MIN(tensor->rank, MAX_RANK));
-        ort.ReleaseTensorTypeAndShapeInfo(info);
-        TRY(status);
-        REQUIRE(tensor->rank <= MAX_RANK, "an input has too many dimensions");
-        tensor->size = 1;
-        for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= tensor->dims[axis];
-    }
-    return NULL;
-}
-
-static void *create_output(void *context, int64_t rows, int64_t columns, float **data) {
-    void *value;
-    TRY(ort.KernelContext_GetOutput(context, 0, (int64_t[]){rows, columns}, 2, &value));
-    return ort.GetTensorMutableData(value, (void **)data);
-}
-
-static void run_on_session_pool(const Pool *pool, void (*task)(void *, size_t), size_t count, void *data) {
-    /* It fails only on a null context. */
-    ort.KernelContext_ParallelFor(pool->context, task, count, 0, data);
-}
-
-typedef struct {
-    const InstructionSet *set;
-    MatrixShape shape;
-    int64_t threads, layer, heads, window;
-    bool sees_all;
-    float epsilon, scale;
-} Kernel;
+struct OrtEntries ort;
 
 static void *read_linear_attributes(const void *info, Kernel *k) {
     TRY(ort.KernelInfoGetAttribute_int64(info, "outputs", &k->shape.outputs));
@@ -84,23 +25,69 @@ static void *compute_linear(void *kernel, void *context) {
     REQUIRE(!norm.data || norm.size == k->shape.inputs, "norm must be [inputs]");
     REQUIRE(!bias.data || bias.size == k->shape.outputs, "bias must be [outputs]");
     REQUIRE(!residual.data || residual.size == rows * width, "residual must have the result's shape");
-    Linear linear = {k->shape, packed.data, x.data, norm.data, bias.data, residual.data, k->epsilon, rows, NULL};
+    Linear linear = {k->shape, packed.data, x.data, norm.data, bias.data, residual.data, k->epsilon, .rows = rows};
     TRY(create_output(context, rows, width, &linear.y));
-    return failure(run_linear(k->set, &(Pool){run_on_session_pool, context, k->threads}, &linear));
+    return failure(run_linear(k->set, SESSION_POOL(context, k), &linear));
 }
 
-static void *read_epsilon(const void *info, Kernel *k) { return ort.KernelInfoGetAttribute_float(info, "epsilon", &k->epsilon); }
+static void *read_experts_attributes(const void *info, Kernel *k) {
+    READ_INTEGER(experts);
+    return read_linear_attributes(info, k);
+}
+
+static void *compute_experts(void *kernel, void *context) {
+    const Kernel *k = kernel;
+    Tensor in[MAX_INPUTS] = {0};
+    TRY(read_inputs(context, in));
+    const Tensor x = in[0], packed = in[1], routes = in[2];
+    const int64_t rows = x.dims[0], count = routes.dims[1] / 2, inputs = k->shape.inputs;
+    REQUIRE(routes.rank == 2 && count && routes.size == rows * 2 * count, "routes must be [rows, 2 * count]");
+    REQUIRE(x.rank == 2 && (x.dims[1] == inputs || x.dims[1] == count * inputs), "x must have one input, or one for each route");
+    REQUIRE(packed.size == k->experts * draftline_packed_bytes(&k->shape), "the packed weights have the wrong size");
+    Linear linear = {k->shape, packed.data, x.data, .rows = rows, .choices_per_input = count * inputs / x.dims[1]};
+    TRY(create_output(context, rows, count * result_width(&k->shape), &linear.y));
+    return failure(run_experts(k->set, SESSION_POOL(context, k), &linear, routes.data, count, k->experts));
+}
+
+static void *read_rows_attributes(const void *info, Kernel *k) {
+    READ_INTEGER(kind);
+    READ_INTEGER(width);
+    return ort.KernelInfoGetAttribute_float(info, "factor", &k->scale);
+}
+
+static void *compute_rows(void *kernel, void *context) {
+    const Kernel *k = kernel;
+    Tensor in[MAX_INPUTS] = {0};
+    TRY(read_inputs(context, in));
+    const Tensor x = in[0], other = in[1], residual = in[2], scales = in[3];
+    const int64_t rows = x.dims[0], width = k->width ? k->width : x.dims[1];
+    REQUIRE(x.rank == 2 && other.size == rows * other.dims[1], "the operands must have as many rows");
+    REQUIRE(!residual.data || residual.size == rows * width, "residual must have the result's shape");
+    REQUIRE(!scales.data || scales.size == x.dims[1], "scales must be [experts]");
+    RowOperation o = {k->kind, rows, x.dims[1], other.dims[1], width, k->scale, x.data, other.data, residual.data, scales.data, NULL};
+    TRY(create_output(context, rows, width, &o.y));
+    return failure(run_row_operation(k->set, SESSION_POOL(context, k), &o));
+}
+
+static void *read_norm_attributes(const void *info, Kernel *k) {
+    k->groups = 1;
+    ort.ReleaseStatus(ort.KernelInfoGetAttribute_int64(info, "groups", &k->groups));
+    return ort.KernelInfoGetAttribute_float(info, "epsilon", &k->epsilon);
+}
+
 static void *read_nothing(const void *info, Kernel *k) { return NULL; }
 
 static void *compute_norm(void *kernel, void *context) {
+    const Kernel *k = kernel;
     Tensor in[MAX_INPUTS] = {0};
     TRY(read_inputs(context, in));
     const Tensor x = in[0], gain = in[1], residual = in[2];
     REQUIRE(x.rank == 2 && gain.size == x.dims[1], "x must be [rows, width], and gain [width]");
+    REQUIRE(k->groups > 0 && x.dims[1] % k->groups == 0, "the groups must divide the width");
     REQUIRE(!residual.data || residual.size == x.size, "residual must have the result's shape");
     float *y;
     TRY(create_output(context, x.dims[0], x.dims[1], &y));
-    draftline_normalize(x.data, gain.data, residual.data, ((const Kernel *)kernel)->epsilon, x.dims[0], x.dims[1], y);
+    draftline_normalize(x.data, gain.data, residual.data, k->epsilon, x.dims[0], x.dims[1], k->groups, y);
     return NULL;
 }
 
@@ -167,7 +154,9 @@ static void *compute_attention(void *kernel, void *context) {
     REQUIRE(dim % 16 == 0 && dim <= MAX_HEAD_DIM, "head_dim must be a multiple of 16, up to 512");
     REQUIRE(k->heads > 0 && k->heads % kv_heads == 0, "heads must be a multiple of kv_heads");
     REQUIRE(qkv.rank == 2 && qkv.dims[1] == (k->heads + 2 * kv_heads) * dim, "qkv has the wrong shape");
-    REQUIRE(cos.size == sin.size && (!cos.data || (cos.rank == 2 && 2 * cos.dims[1] <= dim)),
+    const bool query_angles = cos.rank == 3 && cos.dims[1] == 2;
+    const int64_t frequencies = cos.dims[1 + query_angles];
+    REQUIRE(cos.size == sin.size && (!cos.data || (cos.rank == 2u + query_angles && 2 * frequencies <= dim)),
             "the rotary tables must be [positions, at most head_dim / 2]");
     REQUIRE((!query_norm.data || query_norm.size == dim) && (!key_norm.data || key_norm.size == dim),
             "a head's norm must be [head_dim]");
@@ -175,7 +164,7 @@ static void *compute_attention(void *kernel, void *context) {
     REQUIRE(count > 0 && count < layout.size, "the layout must begin with its number of segments");
     Attention common = {
         .heads = k->heads, .kv_heads = kv_heads, .head_dim = dim, .cache_pages = capacity / PAGE, .rows = rows,
-        .frequencies = cos.dims[1], .window = k->window, .sees_all = k->sees_all,
+        .frequencies = frequencies, .query_angles = query_angles, .window = k->window, .sees_all = k->sees_all,
         .scale = k->scale, .epsilon = k->epsilon,
         .qkv = qkv.data, .cos = cos.data, .sin = sin.data, .query_norm = query_norm.data, .key_norm = key_norm.data,
         .keys = (uint16_t *)keys.data + layer, .values = (uint16_t *)values.data + layer};
@@ -183,7 +172,7 @@ static void *compute_attention(void *kernel, void *context) {
     Attention *segments = malloc(count * sizeof(Attention));
     REQUIRE(segments, "out of memory");
     const char *fault = split_segments(&layout, cos.dims[0], common, segments);
-    if (!fault) fault = run_attention(k->set, &(Pool){run_on_session_pool, context, k->threads}, segments, count);
+    if (!fault) fault = run_attention(k->set, SESSION_POOL(context, k), segments, count);
     free(segments);
     return failure(fault);
 }
@@ -230,10 +219,16 @@ static void *create_kernel(const CustomOp *op, const void *api, const void *info
     {TENSOR_FLOAT, TENSOR_INT32, TENSOR_INT32, TENSOR_FLOAT16, TENSOR_FLOAT16, TENSOR_FLOAT, TENSOR_FLOAT,   \
      TENSOR_FLOAT, TENSOR_FLOAT}
 
+#define RECURRENT_INPUTS {TENSOR_FLOAT, TENSOR_INT32, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}
+
 static const Operator operators[] = {
     {CUSTOM_OP(compute_linear), "Linear", read_linear_attributes, "rrooo",
      {TENSOR_FLOAT, TENSOR_UINT8, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
-    {CUSTOM_OP(compute_norm), "Norm", read_epsilon, "rro", {TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
+    {CUSTOM_OP(compute_norm), "Norm", read_norm_attributes, "rro", {TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
+    {CUSTOM_OP(compute_experts), "Experts", read_experts_attributes, "rrr", {TENSOR_FLOAT, TENSOR_UINT8, TENSOR_FLOAT}},
+    {CUSTOM_OP(compute_rows), "Rows", read_rows_attributes, "rooo", {TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
+    {CUSTOM_OP(compute_convolution), "Convolution", read_convolution_attributes, "rrrrro", RECURRENT_INPUTS},
+    {CUSTOM_OP(compute_delta_rule), "DeltaRule", read_delta_rule_attributes, "rrrrrrr", RECURRENT_INPUTS},
     {CUSTOM_OP(compute_silu), "Silu", read_nothing, "r", {TENSOR_FLOAT}},
     {CUSTOM_OP(compute_attention), "Attention", read_attention_attributes, "rrorroooo", ATTENTION_INPUTS},
     {CUSTOM_OP(compute_attention), "BlockAttention", read_block_attention_attributes, "rrorroooo", ATTENTION_INPUTS},

@@ -2,8 +2,8 @@
 #include "kernels.h"
 
 int64_t draftline_packed_bytes(const MatrixShape *m) {
-    bool supported = m->outputs > 0 && m->inputs > 0 && (m->bits == 4 || m->bits == 8) &&
-                     (m->block == 32 || m->block == 64 || (m->bits == 8 && m->block == 128)) &&
+    bool supported = m->outputs > 0 && m->inputs > 0 && (m->bits == 4 || m->bits == 8 || m->bits == 32) &&
+                     (m->block == 32 || (m->bits < 32 && m->block == 64) || (m->bits == 8 && m->block == 128)) &&
                      (!m->uneven || (m->uneven == 1 && m->bits == 4)) &&
                      m->gated >= GATE_NONE && m->gated <= GATE_GELU_TANH && !(m->gated && m->outputs % 2);
     return supported ? panel_count(m) * block_count(m) * block_bytes(m) : 0;
@@ -26,11 +26,11 @@ INLINE Words interleave_nibbles(Words words) {
 #endif
 
 /* Four words of each of four lanes become four steps. */
-INLINE void transpose(const uint8_t **lanes, int64_t offset, bool nibbles, uint8_t *steps) {
+INLINE void transpose(const uint8_t **lanes, int64_t offset, int bits, uint8_t *steps) {
     Words in[4];
     UNROLL for (int lane = 0; lane < 4; lane++) {
         memcpy(in + lane, lanes[lane] + offset, sizeof(Words));
-        in[lane] = (nibbles ? interleave_nibbles(in[lane]) : in[lane]) ^ flipped_bits(nibbles ? 4 : 8);
+        in[lane] = (bits == 4 ? interleave_nibbles(in[lane]) : in[lane]) ^ flipped_bits(bits);
     }
     const Words low01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), high01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
     const Words low23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), high23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
@@ -48,7 +48,7 @@ static int64_t source_row(const MatrixShape *m, int64_t panel, int lane) {
 bool draftline_pack(const MatrixShape *m, const uint8_t *weights, const float *scales, uint8_t *packed) {
     static const uint8_t padding[MAX_BLOCK];
     const int64_t blocks = block_count(m), bytes = m->block * m->bits / 8, stride = block_bytes(m);
-    const bool nibbles = m->bits == 4;
+    const int bits = m->bits;
     uint32_t lost_bits = 0;
     for (int64_t panel = 0; panel < panel_count(m); panel++) {
         int64_t rows[PANEL];
@@ -68,7 +68,7 @@ bool draftline_pack(const MatrixShape *m, const uint8_t *weights, const float *s
             }
             for (int64_t offset = 0; offset < bytes; offset += sizeof(Words))
                 for (int lane = 0; lane < PANEL; lane += 4)
-                    transpose(sources + lane, offset, nibbles, packed + SCALES + offset / 4 * STEP + 4 * lane);
+                    transpose(sources + lane, offset, bits, packed + SCALES + offset / 4 * STEP + 4 * lane);
         }
     }
     return lost_bits == 0;

@@ -39,7 +39,6 @@ static void multiply_rows(const uint8_t *block, const Activations *x, int rows, 
         }
 }
 
-#include "attention_template.h"
-#include "linear_template.h"
+#include "templates.h"
 
-const InstructionSet portable_kernels = {"portable", quantize_row, multiply_panel, store_head, attend};
+const InstructionSet portable_kernels = {"portable", TEMPLATE_FUNCTIONS};

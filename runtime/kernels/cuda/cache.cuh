@@ -13,6 +13,7 @@ struct Heads {
     int frequencies; /* the width of cos and sin, which turn twice as many values of a head */
     int window;      /* the positions that a row sees, itself included; 0 for all */
     int sees_all;    /* the rows are one chain, and each sees all of it */
+    int query_angles; /* cos and sin have two rows for each position: the keys', and then the queries' */
 };
 
 INLINE int64 page_start(const Heads &h, int kv_head, int page) {

@@ -11,7 +11,8 @@ enum { PANEL = 16 };
  * In a gated matrix those are one column's gate and its up.
  *
  *   8 bits: [panel][unit][step][lane] of {g: 8 bytes, g + 8: 8 bytes}
- *   4 bits: [panel][unit][lane]       of {step 0: {g: 4 bytes, g + 8: 4 bytes}, step 1: the same} */
+ *   4 bits: [panel][unit][lane]       of {step 0: {g: 4 bytes, g + 8: 4 bytes}, step 1: the same}
+ *  32 bits: [panel][input][g]         of {g: a float, g + 8: a float} */
 struct Matrix {
     const uint4 *levels;
     const uint32 *scales; /* [panel][block][g]: two bfloat16, with output g in the low half */
@@ -129,14 +130,18 @@ template <int TILES> INLINE void load_residuals(const Linear &l, int panel, int 
         for_each_result<TILES>(l.matrix, panel, first_row, rows, [&](int tile, int i, int, int place) { residuals[tile][i] = l.residual[place]; });
 }
 
+/* The i-th of a lane's results for a tile, without the residual. */
+INLINE float finish_result(const Linear &l, const float (&sums)[4], int i, int column) {
+    const auto biased = [&](float sum, int output) { return l.bias ? sum + __ldg(l.bias + output) : sum; };
+    const float y = biased(sums[i], column);
+    return i < 2 && l.matrix.gated ? activate(y, l.matrix.gated) * biased(sums[i | 2], result_width(l.matrix) + column) : y;
+}
+
 template <int TILES>
 INLINE void write_results(const Linear &l, const float (&sums)[TILES][4], const float (&residuals)[TILES][4], int panel,
                           int first_row, int rows) {
-    const auto biased = [&](float sum, int output) { return l.bias ? sum + __ldg(l.bias + output) : sum; };
     for_each_result<TILES>(l.matrix, panel, first_row, rows, [&](int tile, int i, int column, int place) {
-        float y = biased(sums[tile][i], column);
-        if (i < 2 && l.matrix.gated)
-            y = activate(y, l.matrix.gated) * biased(sums[tile][i | 2], result_width(l.matrix) + column);
+        const float y = finish_result(l, sums[tile], i, column);
         l.y[place] = l.residual ? y + residuals[tile][i] : y;
     });
 }

@@ -35,6 +35,7 @@ struct Pass {
     int tasks, tasks_at;
     int moves, moves_at; /* pairs of places in the cache, from and to */
     int noise_at;        /* a Noise for each wanted row */
+    int history_at;      /* as recurrence.h describes it */
 
     __device__ const int *list(int at) const { return (const int *)this + at; }
     __device__ const Row &row(int index) const { return ((const Row *)(this + 1))[index]; }

@@ -7,7 +7,7 @@ enum { ROW_THREADS = 256 };
 
 struct Embed {
     const Pass *pass_table;
-    Matrix table; /* in 8 bits, and packed for products, so that a tied table is stored once */
+    Matrix table; /* in 8 or 32 bits, and packed for products, so that a tied table is stored once */
     float *y;
 };
 
@@ -17,6 +17,12 @@ INLINE void embed(const Embed &e) {
     if (blockIdx.x >= e.pass_table->counts[ALL_ROWS]) return wait_for_earlier_launches();
     const int token = e.pass_table->row(blockIdx.x).token, panel = token / PANEL, g = token % 8, half = token % PANEL / 8;
     const int column = blockIdx.y * blockDim.x + threadIdx.x, i = least(column, m.inputs - 1);
+    if (m.bits == 32) {
+        const float value = ((const float *)m.levels)[((int64)panel * ceil_div(m.inputs, UNIT) * UNIT + i) * PANEL + 2 * g + half];
+        wait_for_earlier_launches();
+        if (column < m.inputs) e.y[blockIdx.x * m.inputs + i] = value;
+        return;
+    }
     const int64 step = (int64)panel * ceil_div(m.inputs, UNIT) * 2 + i / STEP;
     const uint8 level = ((const uint8 *)(m.levels + step * WARP + 4 * g + i % STEP / 8))[8 * half + i % 8];
     const uint32 pair = m.scales[((int64)panel * ceil_div(m.inputs, m.block) + i / m.block) * 8 + g];
@@ -24,25 +30,26 @@ INLINE void embed(const Embed &e) {
     if (column < m.inputs) e.y[blockIdx.x * m.inputs + i] = (level - 128.0f) * bits_float(half ? pair & 0xFFFF0000 : pair << 16);
 }
 
-/* y = residual + norm(x), and then the next product's input. With no gain, that input is x itself. */
+/* y = residual + norm(x), and then the next product's input. With no gain, that input is x itself.
+ * A row may have several groups of `width`, and a block for each. */
 struct Normalize {
     const Pass *pass_table;
     Quantized next_product;
     const float *x, *gain, *residual;
     float *y;
     float epsilon;
-    int width, row_kind;
+    int width, row_kind, groups;
 };
 
 INLINE void normalize(const Normalize &n) {
-    const int row = blockIdx.x, start = row * n.width;
+    const int row = blockIdx.x, group = n.groups > 1 ? blockIdx.y : 0, start = (row * most(n.groups, 1) + group) * n.width;
     let_next_launch_start();
     if (row >= n.pass_table->counts[n.row_kind]) return wait_for_earlier_launches();
     if (n.gain) {
         wait_for_earlier_launches();
         const float factor = *norm_factors(n.x + start, 1, n.width, n.epsilon);
         _Pragma("unroll 8") for (int i = threadIdx.x; i < n.width; i += ROW_THREADS) {
-            const float y = n.x[start + i] * factor * __ldg(n.gain + i);
+            const float y = n.x[start + i] * factor * __ldg(n.gain + group * n.width + i);
             n.y[start + i] = n.residual ? y + n.residual[start + i] : y;
         }
         __syncthreads(); /* other warps quantize these values */
@@ -73,4 +80,55 @@ INLINE void elementwise(const Elementwise &e) {
         const float a = e.a[source * e.a_width + i], b = e.b ? e.b[row * e.b_width + (e.b_width == 1 ? 0 : i)] : e.factor;
         e.y[row * e.y_width + i] = e.kind == ADD ? a + b : e.kind == MULTIPLY ? a * b : e.kind == SILU ? activate(a, GATE_SILU) : a;
     }
+}
+
+/* One of arithmetic.h's kinds. Routing has one block for a row. */
+struct RowOperation {
+    const Pass *pass_table;
+    const float *x, *other, *residual, *scales;
+    float *y;
+    float factor;
+    int kind, x_width, other_width, width, row_kind;
+};
+
+/* Each expert counts those that lead it. Of equal scores, the lowest expert leads. */
+INLINE void route(const RowOperation &o, const float *scores, float *routes) {
+    const int count = o.width / 2;
+    for (int expert = threadIdx.x; expert < o.x_width; expert += blockDim.x) {
+        const int own = flip_order(float_bits(scores[expert]));
+        int place = 0;
+        _Pragma("unroll 8") for (int rival = 0; rival < o.x_width; rival++) {
+            const int order = flip_order(float_bits(scores[rival]));
+            place += order > own || (order == own && rival < expert);
+        }
+        if (place < count) routes[place] = expert;
+    }
+    __syncthreads(); /* a weight depends on all the chosen experts */
+    for (int n = threadIdx.x; n < count; n += blockDim.x) {
+        const float weight = route_weight(scores, o.x_width, routes, count, n, o.kind);
+        routes[count + n] = o.scales ? weight * o.scales[(int)routes[n]] : weight;
+    }
+}
+
+INLINE void operate_on_rows(const RowOperation &o) {
+    const int64 row = blockIdx.x;
+    wait_for_earlier_launches();
+    if (row >= o.pass_table->counts[o.row_kind]) return;
+    const float *x = o.x + row * o.x_width, *other = o.other + row * o.other_width;
+    if (o.kind == ROUTE || o.kind == ROUTE_RENORMALIZED) return route(o, x, o.y + row * o.width);
+    const int i = blockIdx.y * blockDim.x + threadIdx.x, count = o.other_width / 2;
+    if (i >= o.width) return;
+    float y = o.factor;
+    if (o.kind == CAP) {
+        y = capped(x[i], o.factor);
+    } else if (o.kind == COMBINE) {
+        y = o.residual ? o.residual[row * o.width + i] : 0.0f;
+        for (int n = 0; n < count; n++) y = fused_float(other[count + n], x[n * o.width + i], y);
+    } else if (o.kind == SPREAD) {
+        for (int n = 0, run = o.x_width / most(count, 1); n < count; n++)
+            if (other[n] == i / run) y = x[n * run + i % run];
+    } else {
+        y = x[i] * gate_value(other[i / most(o.width / most(o.other_width, 1), 1)], o.kind);
+    }
+    o.y[row * o.width + i] = y;
 }

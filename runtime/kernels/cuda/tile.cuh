@@ -26,12 +26,12 @@ INLINE int window_start(const Heads &h, int length) { return h.window ? most(0, 
 INLINE int padded_dim(const Heads &h) { return ceil_div(h.dim, COLUMNS) * COLUMNS; }
 
 /* Value i of the head `x`, which is normalized if there is a `norm`, and rotated unless it `stays`. */
-INLINE float rotated(const Heads &h, const float *x, const float *norm, float factor, bool stays, int position, int i) {
+INLINE float rotated(const Heads &h, const float *x, const float *norm, float factor, bool stays, int angles, int i) {
     const auto normalized = [&](int at) { return norm ? x[at] * factor * norm[at] : x[at]; };
     const int half = h.frequencies;
     const float value = normalized(i);
     if (i >= 2 * half) return value;
-    const int angle = position * half + (i < half ? i : i - half);
+    const int angle = angles * half + (i < half ? i : i - half);
     const float partner = i < half ? -normalized(i + half) : normalized(i - half);
     const float turned = value * __ldg(h.cos + angle) + partner * __ldg(h.sin + angle);
     return stays ? value : turned;
@@ -49,7 +49,8 @@ INLINE void prepare_heads(const Tile &tile, const float *qkv, int stored_rows, f
         const bool is_query = stored < 0, is_value = !is_query && stored % 2, exists = first + lane_index() / SUM_LANES < count;
         const int row = is_query ? tile.row_of(index) : tile.segment.first_row + stored / 2;
         const int head = is_query ? tile.head_of(index) : h.heads + is_value * h.kv_heads + tile.kv_head;
-        const int position = tile.past + tile.pass.row(row).depth, slot = tile.past + row - tile.segment.first_row;
+        const int position = tile.past + tile.pass.row(row).depth, angles = h.query_angles ? 2 * position + is_query : position;
+        const int slot = tile.past + row - tile.segment.first_row;
         const int64 page = page_start(h, tile.kv_head, page_of(tile.segment, slot));
         const float *x = qkv + (row * (h.heads + 2 * h.kv_heads) + head) * h.dim;
         const float *norm = is_query ? h.query_norm : is_value ? nullptr : h.key_norm;
@@ -61,7 +62,7 @@ INLINE void prepare_heads(const Tile &tile, const float *qkv, int stored_rows, f
             float values[SHARE];
             UNROLL for (int n = 0; n < SHARE; n++) {
                 const int i = column + n * SUM_LANES;
-                values[n] = i < h.dim ? rotated(h, x, norm, factor, is_value, position, i + lane) : 0.0f;
+                values[n] = i < h.dim ? rotated(h, x, norm, factor, is_value, angles, i + lane) : 0.0f;
             }
             float *query = queries + (index / QUERY_GROUP * padded_dim(h) + column + lane) * QUERY_GROUP + index % QUERY_GROUP;
             if (exists && is_query)

@@ -82,6 +82,12 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T x, unsigned other) {
     return __builtin_bit_cast(T, exchange(mask, {WarpOperation::SHUFFLE, __builtin_bit_cast(unsigned, x), threadIdx.x ^ other, 32}));
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+    unsigned votes = (unsigned)vote << threadIdx.x % 32;
+    for (unsigned other = 1; other < 32; other *= 2) votes |= __shfl_xor_sync(mask, votes, other);
+    return votes;
+}
+
 /* The kernels write these in PTX. */
 inline int warp_index() { return threadIdx.x / 32; }
 inline void let_next_launch_start() {}

@@ -2,18 +2,28 @@
 
 import json
 from collections.abc import Sequence
+from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftline.backends.base import Output, Segment
 from draftline.backends.cpu.buffers import allocate
 from draftline.backends.cpu.library import load_library
 from draftline.backends.cpu.packing import pack_matrices
 from draftline.backends.cpu.session import PREFILL_CHUNK, CpuSession
+from draftline.backends.history import history_words
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle
-from draftline.bundle.kernel_format import MATRIX_TABLE_KEY, PAGE, ROTATIONS_KEY
-from draftline.bundle.rotation import rotation_tables
+from draftline.bundle.kernel_format import (
+    MATRIX_TABLE_KEY,
+    PAGE,
+    RECURRENT_INPUTS,
+    ROTATIONS_KEY,
+    cache_inputs,
+)
+from draftline.bundle.rotation import kernel_tables
 
 
 class KernelBackend:
@@ -38,17 +48,21 @@ class KernelBackend:
         table = session.metadata[MATRIX_TABLE_KEY]
         matrices = pack_matrices(library, bundle.folder / model.weights, table, settings.threads)
         self.streamed_bytes = sum(matrix.size for matrix in matrices.values())
-        pages = (model.layers, model.kv_heads, self.page_count)
-        self._keys = allocate((*pages, model.head_dim, PAGE), self.cache_type, huge_pages=False)
-        self._values = allocate((*pages, PAGE, model.head_dim), self.cache_type, huge_pages=False)
         self._binding = session.new_binding()
-        by_position = (model.layers, model.kv_heads, self.page_count * PAGE, model.head_dim)
-        bound = {**matrices, "keys": self._keys, "values": self._values.reshape(by_position)}
+        self._caches: list[tuple[NDArray[np.float16], NDArray[np.float16]]] = []
+        bound: dict[str, NDArray[Any]] = dict(matrices)
+        for group, cache in enumerate(model.caches):
+            heads, pages, dim = (cache.layers, cache.kv_heads), self.page_count, cache.head_dim
+            keys = allocate((*heads, pages, dim, PAGE), self.cache_type, huge_pages=False)
+            values = allocate((*heads, pages, PAGE, dim), self.cache_type, huge_pages=False)
+            self._caches.append((keys, values))
+            bound |= zip(cache_inputs(group), (keys, values.reshape(*heads, -1, dim)), strict=True)
+        self.recurrent_slots = slots = settings.recurrent_slots_of(model)
+        shapes = ((slots, model.state_size), (slots, self.max_rows, model.log_size))
+        for name, shape in zip(RECURRENT_INPUTS[1:], shapes, strict=True):
+            bound[name] = allocate(shape, np.dtype(np.float32), huge_pages=True)
         for rotation in json.loads(session.metadata.get(ROTATIONS_KEY, "[]")):
-            tables = rotation_tables(
-                rotation["frequencies"], rotation["magnitude"], self.max_context
-            )
-            bound |= zip(rotation["inputs"], tables, strict=True)
+            bound |= zip(rotation["inputs"], kernel_tables(rotation, self.max_context), strict=True)
         graph_inputs = model.graphs["kernels"].inputs
         # Format 1 has no layout. Its operators get one through `parents`, and don't read `past`.
         self._layout_name = "parents" if "past" in graph_inputs else "layout"
@@ -73,6 +87,8 @@ class KernelBackend:
             (wanted, range(len(wanted))) if self._narrows else (range(len(tokens)), wanted)
         )
         inputs = {"tokens": tokens, "kept": kept, "wanted": among_kept, self._layout_name: layout}
+        if self.recurrent_slots:
+            inputs[RECURRENT_INPUTS[0]] = history_words(segments)
         logits, hidden = self._session.run(self._binding, inputs, states)
         return [Output(logits[results], hidden[rows]) for results, rows in shares]
 
@@ -81,15 +97,16 @@ class KernelBackend:
             if row != depth:
                 to, to_place = pages[(start + depth) // PAGE], (start + depth) % PAGE
                 source, place = pages[(start + row) // PAGE], (start + row) % PAGE
-                self._values[:, :, to, to_place] = self._values[:, :, source, place].copy()
-                self._keys[:, :, to, :, to_place] = self._keys[:, :, source, :, place].copy()
+                for keys, values in self._caches:
+                    values[:, :, to, to_place] = values[:, :, source, place].copy()
+                    keys[:, :, to, :, to_place] = keys[:, :, source, :, place].copy()
 
     def copy_page(self, source: int, to: int) -> None:
-        for keys_or_values in (self._keys, self._values):
+        for keys_or_values in chain(*self._caches):
             for layer in keys_or_values:  # numpy copies through a buffer, which this keeps small
                 layer[:, to] = layer[:, source]
 
     def close(self) -> None:
         self._binding = None
         self._session.close()
-        self._keys = self._values = np.zeros(0, self.cache_type)
+        self._caches = []

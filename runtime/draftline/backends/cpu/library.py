@@ -33,7 +33,15 @@ class KernelLibrary:
         self.c.draftline_instruction_set.restype = ctypes.c_char_p
         self.c.draftline_packed_bytes.restype = ctypes.c_int64
         self.c.draftline_pack.restype = ctypes.c_bool
-        self.c.draftline_linear.restype = self.c.draftline_attention.restype = ctypes.c_char_p
+        for name in (
+            "linear",
+            "experts",
+            "attention",
+            "row_operation",
+            "convolution",
+            "delta_rule",
+        ):
+            getattr(self.c, f"draftline_{name}").restype = ctypes.c_char_p
         self.instruction_sets: list[str] = []
         """What this processor can run, best first."""
         while name := self.c.draftline_instruction_set(ctypes.c_int64(len(self.instruction_sets))):

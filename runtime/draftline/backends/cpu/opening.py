@@ -10,6 +10,7 @@ from draftline.backends.cpu.stock_backend import StockBackend
 from draftline.backends.memory import fit_cache, log_cache
 from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle
+from draftline.errors import DeviceError
 from draftline.system.machine import usable_memory
 
 logger = logging.getLogger("draftline")
@@ -22,6 +23,10 @@ def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
         try:
             load_library()
         except KernelsUnavailableError as cause:
+            if any("stock" not in models[role].graphs for role in on_kernels):
+                raise DeviceError(
+                    f"{models['target'].architecture} runs only on Draftline's kernels, and {cause}"
+                ) from cause
             logger.warning("running on ONNX Runtime's slower stock operators, because %s", cause)
             on_kernels.clear()
     kinds: dict[str, type[KernelBackend | OptimumBackend | StockBackend]] = {

@@ -4,6 +4,7 @@ import json
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
+from operator import mul
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ def pack_matrices(
     """Each matrix by the name of its graph input. They lie in one buffer, in order of use."""
     matrices = json.loads(table)
     shapes = [MatrixShape(**matrix["shape"]) for matrix in matrices]
-    ends = list(accumulate(library.packed_bytes(shape) for shape in shapes))
+    experts = [matrix.get("experts", 1) for matrix in matrices]
+    ends = list(accumulate(map(mul, experts, map(library.packed_bytes, shapes))))
     packed = np.split(allocate((ends[-1],), np.dtype(np.uint8), huge_pages=True), ends[:-1])
 
     def pack(index: int) -> None:
@@ -28,9 +30,11 @@ def pack_matrices(
         if not packed[index].size:
             raise BundleError(f"the kernels don't take {matrix}; export the bundle again")
         blocks = shape.outputs * -(-shape.inputs // shape.block)
-        levels = _map(weights, matrix["levels_offset"], blocks * shape.block * shape.bits // 8)
-        scales = _map(weights, matrix["scales_offset"], blocks * 4)
-        library.pack(shape, levels, scales, packed[index])
+        level_bytes, scale_bytes = blocks * shape.block * shape.bits // 8, blocks * 4
+        for expert, out in enumerate(np.split(packed[index], experts[index])):
+            levels = _map(weights, matrix["levels_offset"] + expert * level_bytes, level_bytes)
+            scales = _map(weights, matrix["scales_offset"] + expert * scale_bytes, scale_bytes)
+            library.pack(shape, levels, scales, out)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(pack, range(len(matrices))))

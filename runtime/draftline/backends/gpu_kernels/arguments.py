@@ -2,7 +2,9 @@
 
 import ctypes
 from ctypes import c_float, c_int32, c_uint64
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from draftline.backends.cpu.structures import Convolution, DeltaRule, fields
 
 MOST_ROWS, MOST_SEGMENT_ROWS, ALL_SPANS = 256, 128, 0xFFFFFFFF
 WARP, PANEL, STEP, UNIT, TOP, MOST_OWN_LEVELS = 32, 16, 32, 64, 32, 16384
@@ -10,6 +12,7 @@ ROW_THREADS, MOVE_THREADS, ATTENTION_SPAN, ATTENTION_COLUMNS = 256, 64, 256, 64
 
 FORMATS = ((8, 128), (8, 64), (8, 32), (4, 64), (4, 32))
 """Bits, and inputs in a block."""
+FLOAT_FORMAT = (32, 32)
 TILES = (1, 2, 4, 8)
 """Of eight rows, in one block of a product. The last is wide_linear.cuh's."""
 TILE_QUERIES = (8, 16)
@@ -23,6 +26,10 @@ def linear_kernel(bits: int, block: int, variant: str) -> str:
     return f"linear_int{bits}_block{block}_{variant}"
 
 
+def gathered_kernel(bits: int, block: int) -> str:
+    return f"gathered_{bits}_block{block}"
+
+
 def wide_shared_bytes(bits: int, block: int, warps: int) -> int:
     """wide_linear.cuh's three stages."""
     inputs, rows = 2 * UNIT, 8 * TILES[-1]
@@ -30,30 +37,26 @@ def wide_shared_bytes(bits: int, block: int, warps: int) -> int:
     return 3 * (rows * of_a_row + warps * PANEL * of_an_output)
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
 class Matrix(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint64, "levels scales"),
-        *_fields(c_int32, "outputs inputs bits block gated uneven"),
+        *fields(c_uint64, "levels scales"),
+        *fields(c_int32, "outputs inputs bits block gated uneven"),
     )
 
 
 class Quantized(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint64, "levels scales norm"),
+        *fields(c_uint64, "levels scales norm"),
         ("epsilon", c_float),
-        *_fields(c_int32, "inputs block rows"),
+        *fields(c_int32, "inputs block rows"),
     )
 
 
 class Heads(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint64, "keys values cos sin query_norm key_norm"),
-        *_fields(c_float, "scale epsilon"),
-        *_fields(c_int32, "heads kv_heads dim cache_pages frequencies window sees_all"),
+        *fields(c_uint64, "keys values cos sin query_norm key_norm"),
+        *fields(c_float, "scale epsilon"),
+        *fields(c_int32, "heads kv_heads dim cache_pages frequencies window sees_all query_angles"),
     )
 
 
@@ -69,9 +72,33 @@ class Linear(ctypes.Structure):
     _fields_ = (
         ("pass_table", c_uint64),
         ("matrix", Matrix),
-        *_fields(Quantized, "x next_product"),
-        *_fields(c_uint64, "unquantized_x bias residual y counters"),
-        *_fields(c_int32, "row_kind panels_in_a_block"),
+        *fields(Quantized, "x next_product"),
+        *fields(c_uint64, "unquantized_x bias residual y counters"),
+        *fields(c_int32, "row_kind panels_in_a_block"),
+    )
+
+
+class Gathered(ctypes.Structure):
+    _fields_ = (
+        ("linear", Linear),
+        ("routes", c_uint64),
+        *fields(c_int32, "experts count choices_per_input"),
+    )
+
+
+class Convolving(ctypes.Structure):
+    _fields_ = (("pass_table", c_uint64), ("layer", Convolution))
+
+
+class Recurring(ctypes.Structure):
+    _fields_ = (("pass_table", c_uint64), ("layer", DeltaRule))
+
+
+class RowOperation(ctypes.Structure):
+    _fields_ = (
+        *fields(c_uint64, "pass_table x other residual scales y"),
+        ("factor", c_float),
+        *fields(c_int32, "kind x_width other_width width row_kind"),
     )
 
 
@@ -80,8 +107,8 @@ class Attention(ctypes.Structure):
         ("pass_table", c_uint64),
         ("heads", Heads),
         ("next_product", Quantized),
-        *_fields(c_uint64, "qkv y span_results counters span_counters"),
-        *_fields(c_int32, "tile_heads span_slots"),
+        *fields(c_uint64, "qkv y span_results counters span_counters"),
+        *fields(c_int32, "tile_heads span_slots"),
     )
 
 
@@ -89,22 +116,22 @@ class Normalize(ctypes.Structure):
     _fields_ = (
         ("pass_table", c_uint64),
         ("next_product", Quantized),
-        *_fields(c_uint64, "x gain residual y"),
+        *fields(c_uint64, "x gain residual y"),
         ("epsilon", c_float),
-        *_fields(c_int32, "width row_kind"),
+        *fields(c_int32, "width row_kind groups"),
     )
 
 
 class Elementwise(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint64, "pass_table a b y"),
+        *fields(c_uint64, "pass_table a b y"),
         ("factor", c_float),
-        *_fields(c_int32, "kind width a_width b_width y_width row_kind selects"),
+        *fields(c_int32, "kind width a_width b_width y_width row_kind selects"),
     )
 
 
 class Summarize(ctypes.Structure):
-    _fields_ = (*_fields(c_uint64, "pass_table logits summaries"), ("vocabulary", c_int32))
+    _fields_ = (*fields(c_uint64, "pass_table logits summaries"), ("vocabulary", c_int32))
 
 
 class Kernel(NamedTuple):
@@ -127,6 +154,10 @@ KERNELS = {
             "tiles8": Kernel(Linear, 1, 100),
         }.items()
     },
+    **{gathered_kernel(*form): Kernel(Gathered) for form in (*FORMATS, FLOAT_FORMAT)},
+    "convolve": Kernel(Convolving),
+    "apply_delta_rule": Kernel(Recurring),
+    "operate_on_rows": Kernel(RowOperation),
     "attention_queries8": Kernel(Attention, 2),
     "attention_queries16": Kernel(Attention, 2, 100),
     "move_rows": Kernel(Moves),

@@ -26,8 +26,10 @@ class AttentionTasks:
     """For passes of at most `rows`."""
 
     def __init__(self, program: Program, rows: int, multiprocessors: int) -> None:
-        heads = [step.heads for step in program.steps if isinstance(step, Attention)]
-        group, dim = gcd(*heads) // max(program.kv_heads, 1), program.head_dim
+        steps, caches = [s for s in program.steps if isinstance(s, Attention)], program.caches
+        heads = [step.heads for step in steps]
+        group = gcd(*(step.heads // caches[step.cache].kv_heads for step in steps))
+        dim = max((cache.head_dim for cache in caches), default=0)
         # Larger tiles do more with each value, but wide heads leave no shared memory for them.
         queries = TILE_QUERIES[rows > _NARROW_ROWS and dim <= 256]
         self.kernel = f"attention_queries{queries}"

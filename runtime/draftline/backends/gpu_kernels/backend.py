@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,22 +13,17 @@ from draftline.backends.gpu.driver import Gpu
 from draftline.backends.gpu.stream import CudaStream
 from draftline.backends.gpu.summary_logits import PassSummary
 from draftline.backends.gpu_kernels.arguments import MOST_ROWS, MOST_SEGMENT_ROWS, TOP
+from draftline.backends.gpu_kernels.buffers import Sizes
 from draftline.backends.gpu_kernels.kernels import Kernels
 from draftline.backends.gpu_kernels.layout import Layout
 from draftline.backends.gpu_kernels.pass_table import MOST_MOVES, PassTable
+from draftline.backends.history import check_history
 from draftline.bundle.kernel_format import PAGE
 from draftline.bundle.program import Embed, Program, Value
 from draftline.errors import DeviceError
 
 _SUMMARY_WORDS = 2 * TOP + 2
 """A row's best ids, their logits, its log-sum-exp and its pick."""
-
-
-@dataclass(frozen=True)
-class Sizes:
-    max_context: int
-    page_count: int
-    max_rows: int
 
 
 class GpuKernelBackend:
@@ -47,6 +41,7 @@ class GpuKernelBackend:
         self.max_context = sizes.max_context
         self.page_count = sizes.page_count
         self.max_rows = sizes.max_rows
+        self.recurrent_slots = sizes.recurrent_slots
         self._gpu = gpu
         self._program = program
         self._role = role
@@ -60,7 +55,7 @@ class GpuKernelBackend:
         self._release.atexit = False
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._prepare(folder)
+            self._prepare(sizes, folder)
             on_failure.pop_all()
 
     def forward(self, segments: Sequence[Segment]) -> list[Output]:
@@ -81,9 +76,9 @@ class GpuKernelBackend:
     def close(self) -> None:
         self._release()
 
-    def _prepare(self, folder: Path | None) -> None:
+    def _prepare(self, sizes: Sizes, folder: Path | None) -> None:
         stream, program = self._stream, self._program
-        layout = Layout(program, stream.allocate, self.max_context, self.page_count)
+        layout = Layout(program, stream.allocate, sizes)
         self._buffers = layout.buffers
         self._table = PassTable(stream, self.max_context)
         self._summaries = self._pinned_rows(MOST_ROWS, _SUMMARY_WORDS)
@@ -115,11 +110,13 @@ class GpuKernelBackend:
             raise ValueError(f"the {self._role} model has no such token")
         if segment.wanted and not 0 <= min(segment.wanted) <= max(segment.wanted) < rows:
             raise ValueError("a wanted row is not in its segment")
-        if self._program.layers and not (
+        if self._program.caches and not (
             rows <= end <= min(self.max_context, PAGE * len(segment.pages))
             and 0 <= min(segment.pages) <= max(segment.pages) < self.page_count
         ):
             raise ValueError("a segment does not fit in its pages")
+        if self._program.log_size:
+            check_history(segment, self.recurrent_slots, self.max_rows)
 
     def _move(self, places: list[int]) -> None:
         if len(self._moves) + len(places) > 2 * MOST_MOVES:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
+from draftline.backends.cpu import structures
 from draftline.backends.gpu_kernels import arguments
 from draftline.backends.gpu_kernels.arguments import (
     ATTENTION_SPAN,
@@ -21,23 +22,30 @@ from draftline.backends.gpu_kernels.arguments import (
     TILES,
     UNIT,
     WARP,
+    gathered_kernel,
     linear_kernel,
     wide_shared_bytes,
 )
 from draftline.backends.gpu_kernels.attention_tasks import AttentionTasks
 from draftline.backends.gpu_kernels.buffers import DeviceBuffers
 from draftline.backends.gpu_kernels.weights import DeviceWeights, panel_count
+from draftline.bundle.kernel_format import ROW_OPERATIONS
 from draftline.bundle.program import (
     Attention,
+    Convolution,
     Copy,
+    DeltaRule,
     Elementwise,
     Embed,
+    Gathered,
     Linear,
     Norm,
     Program,
+    RowOperation,
     Step,
     Value,
 )
+from draftline.errors import DeviceError
 
 _TILE_ROWS = 8
 
@@ -81,9 +89,9 @@ class Launches:
         """The last one writes each wanted row's summary to that address."""
         program, table, steps = self._program, self._table, self._program.steps
         launches, each_row = [], (self._rows, 1)
-        if program.layers:
-            grid = (program.layers * program.kv_heads, 1)
-            moves = arguments.Moves(table, self._cache(0))
+        for group, cache in enumerate(program.caches):
+            grid = (cache.layers * cache.kv_heads, 1)
+            moves = arguments.Moves(table, self._buffers.cache(group, 0))
             launches.append(Launch("move_rows", grid, MOVE_THREADS, moves))
         for before, step, after in zip_longest([None, *steps[:-1]], steps, steps[1:]):
             if isinstance(step, Linear) and not (
@@ -109,7 +117,9 @@ class Launches:
         if step is None or step.y is not product.x or self._quantizes(product):
             return False
         # A norm needs a whole row, which only Norm's blocks have.
-        return isinstance(step, Norm) or (isinstance(step, Linear | Attention) and not product.norm)
+        if isinstance(step, Norm):
+            return step.groups == 1
+        return isinstance(step, Linear | Attention) and not product.norm
 
     def _launches_of(self, step: Step, after: Step | None) -> Iterator[Launch]:
         table, y = self._table, self._address(step.y)
@@ -128,9 +138,15 @@ class Launches:
                 normalize = arguments.Normalize(
                     *(table, prepared, self._address(step.x), self._weights.vector(step.gain)),
                     *(self._address(step.residual), y, step.gain.epsilon),
-                    *(step.y.width, step.y.wanted_only),
+                    *(step.y.width // step.groups, step.y.wanted_only, step.groups),
                 )
-                yield Launch("normalize", (self._rows, 1), ROW_THREADS, normalize)
+                yield Launch("normalize", (self._rows, step.groups), ROW_THREADS, normalize)
+            case Gathered():
+                yield self._gathered(step)
+            case RowOperation():
+                yield self._row_operation(step)
+            case Convolution() | DeltaRule():
+                yield self._recurrent(step)
             case Elementwise():
                 operation = self._elementwise(step.y, step.a, step.kind)
                 if isinstance(step.b, Value):
@@ -172,6 +188,59 @@ class Launches:
         shared_bytes = wide_shared_bytes(step.matrix.bits, step.matrix.block, 1) if is_wide else 0
         return Launch(kernel, grid, WARP, product, shared_bytes)
 
+    def _gathered(self, step: Gathered) -> Launch:
+        matrix, inputs = step.matrix, step.matrix.inputs + -step.matrix.inputs % UNIT
+        fitting = [n for n in (2, 4, 8) if matrix.bits == 32 or n * inputs <= MOST_OWN_LEVELS]
+        if not fitting:
+            raise DeviceError(
+                f"the GPU kernels take experts of up to {MOST_OWN_LEVELS // 2} inputs, and these "
+                f"have {matrix.inputs}; run the bundle on the CPU"
+            )
+        product = arguments.Linear(
+            self._table,
+            self._weights.matrix(matrix, step.gate),
+            arguments.Quantized(rows=fitting[-1]),
+            unquantized_x=self._address(step.x),
+            bias=self._weights.vector(step.bias),
+            residual=self._address(step.residual),
+            y=self._address(step.y),
+            row_kind=step.y.wanted_only,
+        )
+        routing = (self._address(step.routes), matrix.experts, step.count, step.choices_per_input)
+        choices, tiles = self._rows * step.count, -(-self._rows // fitting[-1])
+        blocks = min(matrix.experts, choices) if step.routes else tiles
+        grid = (blocks, -(-panel_count(matrix) * WARP // ROW_THREADS))
+        kernel = gathered_kernel(matrix.bits, matrix.block)
+        return Launch(kernel, grid, ROW_THREADS, arguments.Gathered(product, *routing))
+
+    def _row_operation(self, step: RowOperation) -> Launch:
+        operation = arguments.RowOperation(
+            *(self._table, *map(self._address, (step.x, step.other, step.residual))),
+            *(self._weights.vector(step.scales), self._address(step.y), step.factor),
+            *(ROW_OPERATIONS.index(step.kind), step.x.width, step.other.width if step.other else 0),
+            *(step.y.width, step.y.wanted_only),
+        )
+        width = 1 if step.kind.startswith("route") else step.y.width
+        return self._by_columns("operate_on_rows", operation, width)
+
+    def _recurrent(self, step: Convolution | DeltaRule) -> Launch:
+        """Each row may be a segment."""
+        slots, y = self._buffers.slots(step.state_at, step.log_at), self._address(step.y)
+        if isinstance(step, Convolution):
+            arrays = (self._address(step.x), *map(self._weights.vector, (step.weights, step.bias)))
+            shape = (step.x.width, len(step.weights), step.gate)
+            layer = structures.Convolution(slots, *arrays, y, *shape)
+            return self._by_columns(
+                "convolve", arguments.Convolving(self._table, layer), step.y.width
+            )
+        rule = structures.DeltaRule(
+            *(slots, self._address(step.qkv), self._address(step.gates)),
+            *map(self._weights.vector, (step.rates, step.step_bias)),
+            *(y, step.scale, step.epsilon, *step.sizes),
+        )
+        argument = arguments.Recurring(self._table, rule)
+        return Launch("apply_delta_rule", (self._rows, rule.heads), rule.value_dim, argument)
+
     def _attention(self, step: Attention, prepared: arguments.Quantized) -> Launch:
         buffers, tasks = self._buffers, self._tasks
         attend = arguments.Attention(
@@ -205,18 +274,8 @@ class Launches:
             *(matrix.inputs, matrix.block, self._rows if self._quantizes(step) else room),
         )
 
-    def _cache(self, layer: int) -> arguments.Heads:
-        buffers, program = self._buffers, self._program
-        return arguments.Heads(
-            keys=buffers.keys + layer * buffers.layer_bytes,
-            values=buffers.cached_values + layer * buffers.layer_bytes,
-            kv_heads=program.kv_heads,
-            dim=program.head_dim,
-            cache_pages=buffers.page_count,
-        )
-
     def _heads(self, step: Attention) -> arguments.Heads:
-        heads = self._cache(step.layer)
+        heads = self._buffers.cache(step.cache, step.layer)
         heads.heads, heads.window, heads.sees_all = step.heads, step.window, step.sees_all
         heads.scale, heads.epsilon = step.scale, step.epsilon
         heads.query_norm = self._weights.vector(step.query_norm)
@@ -224,6 +283,7 @@ class Launches:
         if step.rotation:
             heads.cos, heads.sin = self._weights.rotations[step.rotation]
             heads.frequencies = step.rotation.frequencies
+            heads.query_angles = step.rotation.query_angles
         return heads
 
     def _address(self, value: Value | None) -> int:

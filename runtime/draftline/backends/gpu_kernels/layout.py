@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from draftline.backends.gpu_kernels.arguments import MOST_ROWS
 from draftline.backends.gpu_kernels.attention_tasks import AttentionTasks
-from draftline.backends.gpu_kernels.buffers import DeviceBuffers
+from draftline.backends.gpu_kernels.buffers import DeviceBuffers, Sizes
 from draftline.backends.gpu_kernels.launches import Launch, Launches
 from draftline.backends.gpu_kernels.specialization import Specializer
 from draftline.backends.gpu_kernels.weights import DeviceWeights
@@ -15,13 +15,11 @@ GRAPH_ROWS = (2, 4, 8, 16, 32, 64, 128, MOST_ROWS)
 
 
 class Layout:
-    def __init__(
-        self, program: Program, allocate: Callable[[int], int], positions: int, page_count: int
-    ) -> None:
+    def __init__(self, program: Program, allocate: Callable[[int], int], sizes: Sizes) -> None:
         self._program = program
         self._specializer = Specializer()
-        self.weights = DeviceWeights(allocate, program, positions)
-        self.buffers = DeviceBuffers(allocate, program, page_count)
+        self.weights = DeviceWeights(allocate, program, sizes.max_context)
+        self.buffers = DeviceBuffers(allocate, program, sizes)
 
     def graphs(
         self, multiprocessors: int, table: int, summaries: int
@@ -46,6 +44,6 @@ class Layout:
 def kernel_definitions(program: Program) -> str:
     """With no GPU: no kernel depends on an address, on the cache's size or on the count of SMs."""
     anywhere = 256
-    layout = Layout(program, lambda size: anywhere, positions=1, page_count=1)
+    layout = Layout(program, lambda size: anywhere, Sizes(1, 1, 1, 1))
     layout.graphs(1, anywhere, anywhere)
     return layout.definitions

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from draftline.backends.base import Backend
 from draftline.backends.gpu.driver import Gpu
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
-from draftline.backends.gpu_kernels.buffers import working_bytes
+from draftline.backends.gpu_kernels.backend import GpuKernelBackend
+from draftline.backends.gpu_kernels.buffers import Sizes, working_bytes
 from draftline.backends.gpu_kernels.compiler import check_architecture, compile_ahead
 from draftline.backends.gpu_kernels.exactness import check_bits
 from draftline.backends.gpu_kernels.layout import kernel_definitions
@@ -34,9 +34,11 @@ def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
     with ExitStack() as on_failure:
         for role, model in models.items():
             context, folder = settings.context_of(model, on_kernels=True), settings.engine_cache
-            sizes = Sizes(
-                context, settings.pages_of(model), model.max_rows(bundle.manifest.max_draft)
+            rows, slots = (
+                model.max_rows(bundle.manifest.max_draft),
+                settings.recurrent_slots_of(model),
             )
+            sizes = Sizes(context, settings.pages_of(model), rows, slots)
             _leave_page_cache(gpu, bundle)
             backends[role] = backend = GpuKernelBackend(gpu, programs[role], role, sizes, folder)
             on_failure.callback(backend.close)

@@ -11,11 +11,12 @@ from draftline.backends.base import Segment
 from draftline.backends.gpu.stream import CudaStream
 from draftline.backends.gpu_kernels.arguments import MOST_ROWS, MOST_SEGMENT_ROWS
 from draftline.backends.gpu_kernels.attention_tasks import MOST_TASKS
+from draftline.backends.history import HISTORY_WORDS, history_words
 from draftline.bundle.kernel_format import PAGE
 
 MOST_MOVES = 1024
 
-_HEADER_WORDS, _ROW_WORDS, _SEGMENT_WORDS, _NOISE_WORDS = 8, 7, 3, 3
+_HEADER_WORDS, _ROW_WORDS, _SEGMENT_WORDS, _NOISE_WORDS = 9, 7, 3, 3
 _WORD = 0xFFFFFFFF
 _SEEN = struct.Struct(f"<{MOST_SEGMENT_ROWS // 32}I")
 
@@ -25,7 +26,8 @@ class PassTable:
         self._stream = stream
         # Each row can be a segment, and wanted.
         per_row = _ROW_WORDS + _SEGMENT_WORDS + -(-max_context // PAGE) + 1 + _NOISE_WORDS
-        size = 4 * (_HEADER_WORDS + MOST_ROWS * per_row + 2 * MOST_TASKS + 2 * MOST_MOVES)
+        per_row += HISTORY_WORDS + 1 + MOST_SEGMENT_ROWS
+        size = 4 * (_HEADER_WORDS + 1 + MOST_ROWS * per_row + 2 * MOST_TASKS + 2 * MOST_MOVES)
         self._pinned = stream.allocate_pinned(size).view(np.uint32)
         self.address = stream.allocate(size)
 
@@ -50,9 +52,11 @@ class PassTable:
         wanted_at = lists_at + len(lists)
         tasks_at = wanted_at + len(wanted)
         moves_at = tasks_at + len(tasks)
+        noise_at = moves_at + len(moves)
         header = [row_count, len(wanted), wanted_at, len(tasks) // 2, tasks_at]
-        header += [len(moves) // 2, moves_at, moves_at + len(moves)]
-        words = array("I", [*header, *rows, *lists, *wanted, *tasks, *moves, *noise])
+        header += [len(moves) // 2, moves_at, noise_at, noise_at + len(noise)]
+        history = [word & _WORD for word in history_words(segments)]
+        words = array("I", [*header, *rows, *lists, *wanted, *tasks, *moves, *noise, *history])
         used = self._pinned[: len(words)]
         used.data[:] = words
         self._stream.upload(self.address, used)

@@ -12,7 +12,7 @@ from draftline.backends.gpu_kernels.arguments import KERNELS, ROW_THREADS
 from draftline.backends.gpu_kernels.launches import Launch
 
 # They depend on the load, or would multiply the kernels for no gain.
-_LEFT_VARIABLE = {"cache_pages", "panels_in_a_block", "row_kind"}
+_LEFT_VARIABLE = {"cache_pages", "panels_in_a_block", "row_kind", "log_rows"}
 
 
 class Specializer:

@@ -1,7 +1,7 @@
 """Puts a program's weights on the device, in the order in which matrix.cuh loads them."""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,17 @@ from numpy.typing import NDArray
 from draftline.arrays import Floats
 from draftline.backends.gpu.stream import CudaStream
 from draftline.backends.gpu_kernels import arguments
-from draftline.backends.gpu_kernels.arguments import FORMATS, PANEL, STEP, UNIT
-from draftline.bundle.program import Attention, Embed, Gain, Linear, Matrix, Program, Rotation
+from draftline.backends.gpu_kernels.arguments import FLOAT_FORMAT, FORMATS, PANEL, STEP, UNIT
+from draftline.bundle.program import (
+    Attention,
+    Embed,
+    Gain,
+    Gathered,
+    Linear,
+    Matrix,
+    Program,
+    Rotation,
+)
 from draftline.errors import BundleError
 
 _STAGING_BYTES = 1 << 22
@@ -40,9 +49,9 @@ class DeviceWeights:
         self._positions = positions
         matrices, self._arrays = _matrices(program), _vectors(program)
         rotations = list(_rotations(program))
-        sizes = [size(matrix) for matrix, _ in matrices for size in (level_bytes, scale_bytes)]
+        sizes = [m.experts * size(m) for m, _ in matrices for size in (level_bytes, scale_bytes)]
         sizes += [array.nbytes for array in self._arrays]
-        sizes += [4 * positions * rotation.frequencies for rotation in rotations for _ in range(2)]
+        sizes += [4 * positions * rotation.width for rotation in rotations for _ in range(2)]
         *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         start = allocate(max(total, 1))
         places = (start + offset for offset in offsets)
@@ -77,10 +86,10 @@ class DeviceWeights:
                 scale_bytes(matrix) // panels,
             )
             step = max(1, _STAGING_BYTES // panel_levels)
-            for first in range(0, panels, step):
-                packed = _pack(matrix, gated, first, min(step, panels - first))
-                yield levels + first * panel_levels, packed[0]
-                yield scales + first * panel_scales, packed[1]
+            for expert, first in product(range(matrix.experts), range(0, panels, step)):
+                packed = _pack(matrix, gated, expert, first, min(step, panels - first))
+                yield levels + (expert * panels + first) * panel_levels, packed[0]
+                yield scales + (expert * panels + first) * panel_scales, packed[1]
         for array in self._arrays:
             yield self._vectors[id(array)], array
         for rotation, addresses in self.rotations.items():
@@ -91,10 +100,14 @@ class DeviceWeights:
 def _matrices(program: Program) -> list[tuple[Matrix, bool]]:
     """Each once, with whether it is gated."""
     used = [(step.table, False) for step in program.steps if isinstance(step, Embed)]
-    used += [(step.matrix, bool(step.gate)) for step in program.steps if isinstance(step, Linear)]
+    used += [
+        (step.matrix, bool(step.gate))
+        for step in program.steps
+        if isinstance(step, Linear | Gathered)
+    ]
     for matrix, _ in used:
         is_whole = matrix.block == STEP or matrix.inputs % matrix.block == 0
-        if (matrix.bits, matrix.block) not in FORMATS or not is_whole:
+        if (matrix.bits, matrix.block) not in (*FORMATS, FLOAT_FORMAT) or not is_whole:
             raise BundleError(
                 f"the GPU kernels don't take {matrix.inputs} inputs of {matrix.bits} bits in "
                 f"blocks of {matrix.block}; export the bundle again"
@@ -114,21 +127,24 @@ def _rotations(program: Program) -> Iterator[Rotation]:
 
 
 def _pack(
-    matrix: Matrix, gated: bool, first: int, panels: int
+    matrix: Matrix, gated: bool, expert: int, first: int, panels: int
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """The levels and the scales of a run of panels."""
-    levels, scales = _panel_rows(matrix, gated, first, panels)
+    levels, scales = _panel_rows(matrix, gated, expert, first, panels)
     bits = scales.view(np.uint32)
     if (bits & 0xFFFF).any():
         raise BundleError("the bundle's weight scales are damaged; export it again")
+    halves = (bits >> 16).astype(np.uint16).transpose(0, 3, 2, 1)
+    if matrix.bits == 32:
+        return levels.view(np.float32).transpose(0, 3, 2, 1), halves
     # A word is a lane's 8 inputs. The axes are panel, half, g, unit, step and t.
     words = levels.view(f"u{matrix.bits}").reshape(panels, 2, _HALF_PANEL, -1, 2, 4)
     order = (0, 3, 4, 2, 5, 1) if matrix.bits == 8 else (0, 3, 2, 5, 4, 1)
-    return words.transpose(order), (bits >> 16).astype(np.uint16).transpose(0, 3, 2, 1)
+    return words.transpose(order), halves
 
 
 def _panel_rows(
-    matrix: Matrix, gated: bool, first: int, panels: int
+    matrix: Matrix, gated: bool, expert: int, first: int, panels: int
 ) -> tuple[NDArray[np.uint8], Floats]:
     """[panel, half, g, ...], padded with zeros. A gated panel's halves are its gate and its up."""
     parts, height = (2, _HALF_PANEL) if gated else (1, PANEL)
@@ -138,7 +154,7 @@ def _panel_rows(
     levels = np.zeros((parts, panels * height, row_bytes), np.uint8)
     scales = np.zeros((parts, panels * height, matrix.blocks), np.float32)
     for part in range(parts):
-        row = part * part_rows + start
+        row = expert * matrix.outputs + part * part_rows + start
         stored, scales[part, :count] = matrix.read(row, row + count)
         levels[part, :count, : stored.shape[1]] = stored
 

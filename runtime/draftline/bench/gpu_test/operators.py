@@ -8,9 +8,11 @@ import numpy as np
 from draftline.backends.base import Backend, Segment
 from draftline.backends.cpu.direct import run_text
 from draftline.backends.gpu_kernels.arguments import FORMATS
-from draftline.backends.reference_run import first_pages, stacked
-from draftline.bench.gpu_test.random_models import RandomWeights, rotation
+from draftline.backends.reference_run import Trail, first_pages, stacked
+from draftline.bench.gpu_test.hybrid_operators import HYBRID_CASES
+from draftline.bench.gpu_test.random_models import RandomWeights, ending_in_logits, rotation
 from draftline.bundle.kernel_format import GATES
+from draftline.bundle.manifest import CacheShape
 from draftline.bundle.program import (
     Attention,
     Copy,
@@ -20,7 +22,6 @@ from draftline.bundle.program import (
     Norm,
     Part,
     Program,
-    Step,
     Value,
 )
 
@@ -34,7 +35,8 @@ _TOKENS = 50
 def operator_programs() -> Iterator[tuple[str, Program]]:
     """Each returns its operator's result as the hidden states."""
     cases: dict[str, Callable[[RandomWeights], Program]] = {
-        "embedding": _embedding,
+        "embedding": partial(_embedding, 8),
+        "embedding in float32": partial(_embedding, 32),
         "norm, sums, products and columns": _row_operators,
         **{
             f"int{bits} products, blocks of {n}": partial(_products, bits, n) for bits, n in FORMATS
@@ -50,6 +52,7 @@ def operator_programs() -> Iterator[tuple[str, Program]]:
         "attention, heads of 272": partial(_attention, 272, heads=2),
         "attention, heads of 512": partial(_attention, 512, heads=1, kv_heads=1),
         "attention over a whole block": partial(_attention, 32, sees_all=True),
+        **HYBRID_CASES,
     }
     for seed, (name, build) in enumerate(cases.items()):
         yield name, build(RandomWeights(seed))
@@ -58,35 +61,30 @@ def operator_programs() -> Iterator[tuple[str, Program]]:
 def gives_the_cpus_bits(backend: Backend, program: Program) -> bool:
     """The GPU runs the text in segments, each after a wrong branch, on pages in reverse order."""
     sees_all = any(isinstance(step, Attention) and step.sees_all for step in program.steps)
-    segment_rows: tuple[int, ...] = LONG_SEGMENT_ROWS if program.layers else SEGMENT_ROWS
-    widths, decoys = ((SEGMENT_ROWS[-1],), 0) if sees_all else (segment_rows, 1)
+    segment_rows: tuple[int, ...] = LONG_SEGMENT_ROWS if program.caches else SEGMENT_ROWS
+    widths = (SEGMENT_ROWS[-1],) if sees_all else segment_rows
     tokens = [(7 * position) % _TOKENS for position in range(sum(widths))]
     states = RandomWeights(0).normal(len(tokens), program.states.width) if program.states else None
     logits, hidden = run_text(program, tokens, states)
-    pages, start, same = first_pages(backend)[::-1], 0, True
+    pages, trail, start, same = first_pages(backend)[::-1], Trail(backend), 0, True
     for width in widths:
+        decoys = int(not sees_all and trail.can_branch(width + 1))
         rows, path = [0] * decoys + [*range(start, start + width)], range(decoys, decoys + width)
         parents = [-1] * decoys + [-1, *path[:-1]]
         fed = None if states is None else states[rows]
         segment = Segment(pages, start, [tokens[row] for row in rows], parents, path, fed)
-        (output,) = backend.forward([segment])
+        output = trail.forward(segment)
         pairs = ((stacked(output), logits), (output.hidden[decoys:], hidden))
         same &= all(got.tobytes() == whole[start : start + width].tobytes() for got, whole in pairs)
         best = np.argsort(-logits[start], kind="stable")[:2]
         same &= output.logits[0].top(2)[0].tolist() == best.tolist()
-        backend.commit(pages, start, path)
+        trail.keep(segment, path)
         start += width
     return same
 
 
-def _program(states: Value | None, steps: list[Step], *cache: int) -> Program:
-    result = steps[-1].y
-    logits = Copy(Value(result.width, wanted_only=True), (Part(result, 0, result.width),))
-    return Program([*steps, logits], logits.y, result, states, *cache)
-
-
-def _embedding(weights: RandomWeights) -> Program:
-    return _program(None, [Embed(Value(88), weights.matrix(_TOKENS, 88, 8, 32))])
+def _embedding(bits: int, weights: RandomWeights) -> Program:
+    return ending_in_logits(None, [Embed(Value(88), weights.matrix(_TOKENS, 88, bits, 32))])
 
 
 def _row_operators(weights: RandomWeights) -> Program:
@@ -100,7 +98,7 @@ def _row_operators(weights: RandomWeights) -> Program:
     added = Elementwise(Value(300), "add", scaled.y, x.y)
     joined = Copy(Value(307), (Part(added.y, 0, 300), Part(normalized.y, 5, 7)))
     steps = (x, column, normalized, product, activated, marked, scaled, added, joined)
-    return _program(states, [*steps])
+    return ending_in_logits(states, [*steps])
 
 
 def _products(bits: int, block: int, weights: RandomWeights) -> Program:
@@ -112,7 +110,7 @@ def _products(bits: int, block: int, weights: RandomWeights) -> Program:
     first = Linear(Value(inner), x, matrix(2 * inner, width), norm, bias, gate=GATES.index("silu"))
     second = Linear(Value(width), first.y, matrix(width, inner, uneven=False), residual=x)
     third = Linear(Value(21), second.y, matrix(42, width), gate=GATES.index("gelu_tanh"))
-    return _program(x, [first, second, third])
+    return ending_in_logits(x, [first, second, third])
 
 
 def _attention(
@@ -144,4 +142,4 @@ def _attention(
     )
     output = Linear(Value(40), mixed.y, weights.matrix(40, heads * dim, 8, 32))
     both = Copy(Value(mixed.y.width + 40), (Part(mixed.y, 0, mixed.y.width), Part(output.y, 0, 40)))
-    return _program(x, [qkv, mixed, output, both], 2, kv_heads, dim)
+    return ending_in_logits(x, [qkv, mixed, output, both], CacheShape(2, kv_heads, dim))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from draftline.arrays import Floats
 from draftline.bundle.kernel_format import GATES
+from draftline.bundle.manifest import CacheShape
 from draftline.bundle.program import (
     Attention,
     Copy,
@@ -64,11 +65,20 @@ class RandomWeights:
         block: int,
         gain: float = 1,
         uneven: bool = False,
+        experts: int = 1,
     ) -> Matrix:
         """Each row is a window on one pool of bytes, so that it needn't be stored."""
         blocks = -(-inputs // block)
+        if bits == 32:
+            values = self.normal(experts * outputs, blocks * block) * np.float32(gain / inputs**0.5)
+            values[:, inputs:] = 0
+
+            def read_floats(first: int, end: int) -> tuple[NDArray[np.uint8], Floats]:
+                return values[first:end].view(np.uint8), np.ones((end - first, blocks), np.float32)
+
+            return Matrix(outputs, inputs, bits, block, read_floats, experts=experts)
         windows = sliding_window_view(self._pool, blocks * block * bits // 8)
-        starts = self._random.integers(0, len(windows), outputs)
+        starts = self._random.integers(0, len(windows), experts * outputs)
         step = np.float32(gain * (12 / inputs) ** 0.5 / (64 if uneven else 2**bits))
 
         def read(first: int, end: int) -> tuple[NDArray[np.uint8], Floats]:
@@ -78,12 +88,19 @@ class RandomWeights:
             scales = np.where(levels[:, -blocks:] & 1, spread, -spread)
             return levels, (scales.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
 
-        return Matrix(outputs, inputs, bits, block, read, uneven)
+        return Matrix(outputs, inputs, bits, block, read, uneven, experts)
 
 
 def rotation(frequencies: int) -> Rotation:
     turns = [1e-5 ** (index / frequencies) for index in range(frequencies)]
     return Rotation(frequencies, partial(rotation_tables, turns, 1.0))
+
+
+def ending_in_logits(states: Value | None, steps: list[Step], *caches: CacheShape) -> Program:
+    """The last step's result is both the hidden states and, for the wanted rows, the logits."""
+    result = steps[-1].y
+    logits = Copy(Value(result.width, wanted_only=True), (Part(result, 0, result.width),))
+    return Program([*steps, logits], logits.y, result, states, caches)
 
 
 def random_model(shape: Shape, bits: int) -> Program:
@@ -114,4 +131,4 @@ def random_model(shape: Shape, bits: int) -> Program:
         )
         x = add(Linear(Value(width, last), inner, matrix(width, shape.inner_width), residual=x))
     logits = add(Linear(Value(shape.vocabulary, True), x, table, weights.gain(width)))
-    return Program(steps, logits, None, None, shape.layers, shape.kv_heads, head_dim)
+    return Program(steps, logits, None, None, [CacheShape(shape.layers, shape.kv_heads, head_dim)])

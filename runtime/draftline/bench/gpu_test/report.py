@@ -8,7 +8,8 @@ from functools import partial
 
 from draftline.backends.cpu.direct import run_text
 from draftline.backends.gpu.driver import Gpu, bindings_version
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend, Sizes
+from draftline.backends.gpu_kernels.backend import GpuKernelBackend
+from draftline.backends.gpu_kernels.buffers import Sizes
 from draftline.backends.gpu_kernels.compiler import check_architecture, compile_ahead, nvrtc_version
 from draftline.backends.gpu_kernels.exactness import text_logits
 from draftline.backends.gpu_kernels.layout import kernel_definitions
@@ -21,7 +22,7 @@ from draftline.errors import NumericalError
 from draftline.system import jetson
 from draftline.system.machine import usable_cores
 
-_SIZES = Sizes(max_context=576, page_count=24, max_rows=16)
+_SIZES = Sizes(max_context=576, page_count=24, max_rows=16, recurrent_slots=2)
 _TEXT = list(range(48))
 
 

@@ -1,57 +1,7 @@
-/* Splits each operator into tasks for the thread pool. */
-#include <stdlib.h>
+/* Splits attention into tasks. */
+#include "drivers.h"
 
-#include "kernels.h"
-
-enum {
-    /* Tasks long enough to keep the prefetcher running, and many enough to balance the threads. */
-    LEAST_LINEAR_TASKS = 16,
-    MAX_TASK_BYTES = 1 << 20,
-    /* Below this many values, waking the pool costs more than it saves. */
-    PARALLEL_VALUES = 1 << 14,
-    MOST_QUERIES_PER_TASK = 4 * QUERY_TILE,
-};
-
-static const char out_of_memory[] = "out of memory";
-
-static void run_by_size(const Pool *pool, void (*task)(void *, size_t), size_t count, void *data, int64_t values) {
-    if (values >= PARALLEL_VALUES) pool->run(pool, task, count, data);
-    else for (size_t i = 0; i < count; i++) task(data, i);
-}
-
-typedef struct {
-    const InstructionSet *set;
-    const Linear *linear;
-    Activations *activations; /* [block][row] */
-    int64_t tasks;
-} LinearJob;
-
-static void quantize_task(void *data, size_t row) {
-    const LinearJob *job = data;
-    job->set->quantize_row(job->linear, row, job->activations);
-}
-
-static void multiply_task(void *data, size_t task) {
-    const LinearJob *job = data;
-    const int64_t panels = panel_count(&job->linear->shape);
-    const int64_t end = panels * (task + 1) / job->tasks;
-    for (int64_t panel = panels * task / job->tasks; panel < end; panel++)
-        job->set->multiply_panel(job->linear, panel, job->activations);
-}
-
-const char *run_linear(const InstructionSet *set, const Pool *pool, const Linear *linear) {
-    const MatrixShape *m = &linear->shape;
-    if (linear->rows == 0) return NULL;
-    const int64_t round = pool->threads * CEIL_DIV(LEAST_LINEAR_TASKS, pool->threads);
-    const int64_t tasks = round * CEIL_DIV(draftline_packed_bytes(m), round * MAX_TASK_BYTES);
-    LinearJob job = {set, linear, malloc(linear->rows * block_count(m) * sizeof(Activations)),
-                     MIN(tasks, panel_count(m))};
-    if (!job.activations) return out_of_memory;
-    run_by_size(pool, quantize_task, linear->rows, &job, linear->rows * m->inputs);
-    pool->run(pool, multiply_task, job.tasks, &job);
-    free(job.activations);
-    return NULL;
-}
+enum { MOST_QUERIES_PER_TASK = 4 * QUERY_TILE };
 
 /* A run of one segment's queries. Each is a task for every key-value head. */
 typedef struct {
@@ -116,7 +66,7 @@ const char *run_attention(const InstructionSet *set, const Pool *pool, const Att
     while (per_run > 1 && segments->kv_heads * count_runs(segments, count, per_run) < pool->threads) per_run /= 2;
     const int64_t run_count = count_runs(segments, count, per_run);
     QueryRun *runs = malloc(run_count * sizeof(QueryRun) + rows * sizeof(int32_t)), *run = runs;
-    if (!runs) return out_of_memory;
+    if (!runs) return OUT_OF_MEMORY;
     int32_t *depths = (int32_t *)(runs + run_count);
     for (const Attention *a = segments; a < segments + count; depths += a->rows, a++) {
         for (int64_t row = 0; row < a->rows; row++)
@@ -131,5 +81,5 @@ const char *run_attention(const InstructionSet *set, const Pool *pool, const Att
     run_by_size(pool, store_task, kv_heads, &job, 16 * rows * kv_heads * segments->head_dim);
     pool->run(pool, attend_task, kv_heads * run_count, &job);
     free(runs);
-    return job.failed ? out_of_memory : NULL;
+    return job.failed ? OUT_OF_MEMORY : NULL;
 }
