@@ -18,7 +18,9 @@ from draftline_export.checkpoints.merging import with_adapter
 from draftline_export.checkpoints.shards import list_shards
 from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.text import TextFiles
-from draftline_export.models.families import FAMILIES, read_config
+from draftline_export.models.families import FAMILIES, family_of, read_config, text_config
+from draftline_export.models.families.qwen3_5 import Qwen35, Qwen35Moe
+from draftline_export.models.heads.recurrent import QWEN_MTP
 from draftline_export.output.disk import check_disk
 from draftline_export.output.staging import staged_folder
 from draftline_export.recipe import Recipe
@@ -68,6 +70,9 @@ def _export(recipe: Recipe, output: Path, progress: Progress, threads: int) -> M
         checkpoints = [Checkpoint(route.job.source) for route in routes]
         for route, checkpoint in zip(routes, checkpoints, strict=True):
             route.check(checkpoint)
+        if recipe.mtp is None and _ships_qwen_mtp(target.job.source, checkpoints[0]):
+            job = replace(target.job, role="mtp", precision=recipe.drafters_precision)
+            heads.append(HeadRoute(job, head_target))
         if heads:  # only their weights tell their size
             _check_room(routes, [], folder.parent, sum(head.check() for head in heads))
         with progress:
@@ -131,7 +136,7 @@ def _choose_routes(recipe: Recipe, threads: int) -> list[Route]:
 def _choose_route(job: ModelJob) -> Route:
     config = read_config(job.source)
     kind = config.get("model_type", str)
-    if kind in FAMILIES:
+    if family_of(config):
         return FamilyRoute(job)
     cause = f"'{kind}' is not one of Draftline's own families ({', '.join(FAMILIES)})"
     if job.device != "cpu":
@@ -158,6 +163,18 @@ def _choose_heads(recipe: Recipe, target: Target) -> list[HeadRoute]:
         HeadRoute(replace(job, role=role, source=source, precision=precision), target)
         for role, source in sources.items()
     ]
+
+
+def _ships_qwen_mtp(source: Source, checkpoint: Checkpoint) -> bool:
+    config = read_config(source)
+    if not text_config(config).get("mtp_num_hidden_layers", int, 0):
+        return False
+    if family_of(config) not in (Qwen35, Qwen35Moe):
+        logger.warning("the MTP module of %s is left out: it is not supported", source.name)
+        return False
+    if QWEN_MTP not in checkpoint.shapes:  # transformers saves a fine-tune without it
+        logger.warning("%s has lost its MTP module; --mtp can name its base model's", source.name)
+    return QWEN_MTP in checkpoint.shapes
 
 
 def _check_room(

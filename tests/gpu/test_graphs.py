@@ -118,9 +118,17 @@ def every_layer(tmp_path_factory):
         {"rope": Rope((1.0, 0.3, 0.05), magnitude=1.2)},
         {"window": 8, "rope": None},
     )
-    others = ({"activation": "gelu_tanh"}, {"output_norm": wide, "down_norm": wide}, {})
+    others = (
+        {"mlp": replace(plain.blocks[0].mlp, activation="gelu_tanh")},
+        {"after_mixer": wide, "after_mlp": wide},
+        {},
+    )
     blocks = tuple(
-        replace(block, attention=replace(block.attention, **attention), **other)
+        replace(
+            block,
+            mixer=replace(block.mixer, attention=replace(block.mixer.attention, **attention)),
+            **other,
+        )
         for block, attention, other in zip(plain.blocks, attentions, others, strict=True)
     )
     model = replace(plain, blocks=blocks, embedding_scale=3.0)

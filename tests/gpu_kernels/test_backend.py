@@ -20,7 +20,7 @@ from gpu.double import fake_gpu
 from gpu.emulator import emulated_gpu, needs_emulator
 from gpu_kernels.helpers import loaded_program, on_both
 from heads.steering import FEW_TOKENS
-from models.families import FAMILIES, TOKENS
+from models.families import EVERY_FAMILY, TOKENS
 from support.bundles import REAL_MODEL, STORY, export, open_parts
 from support.passes import prefill, rows_of
 
@@ -30,7 +30,7 @@ PROMPT = list(range(3, 43))
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_every_family_has_the_cpus_bits(driver, family_pair, tmp_path, family, precision):
     folder = export(tmp_path / "bundle", family_pair(family)[0], precision=precision)
     with on_both(folder) as (cpu, gpu):

@@ -90,9 +90,100 @@ FAMILIES = {
     },
 }
 
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 64}
+_QWEN4 = {**_QWEN3_5, "hc_lowrank": 32, "indexer_head_dim": 16, "indexer_budget": 512}
+_GEMMA4 = {
+    "family": "gemma4_text",
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+}
+WITHOUT_STOCK_GRAPH = {
+    "gemma4": {
+        **_GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 24,
+        "vocab_size_per_layer_input": 320,
+        "final_logit_softcapping": 9.0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "ministral3": {
+        "family": "ministral3",
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 8.0,
+            "original_max_position_embeddings": 64,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+}
+ONLY_ON_KERNELS = {
+    "gemma4-moe": {
+        **_GEMMA4,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "granite-moe": {
+        **FAMILIES["granite"],
+        "family": "granitemoe",
+        "intermediate_size": 32,
+        "residual_multiplier": 0.7,
+    },
+    "lfm2": {
+        "family": "lfm2",
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "conv_bias": True,
+        "block_multiple_of": 32,
+    },
+    "lfm3": {
+        "family": "lfm3",
+        "num_hidden_layers": 5,
+        "head_dim": 32,
+        "sliding_window": WINDOW,
+        "pad_token_id": 0,
+    },
+    "qwen3-moe": {"family": "qwen3_moe", **_EXPERTS, "mlp_only_layers": [1]},
+    "qwen3.5": {"family": "qwen3_5_text", **_QWEN3_5, "attention_bias": True},
+    "qwen3.5-moe": {"family": "qwen3_5_moe_text", **_QWEN3_5, **_SHARED_EXPERT},
+    "qwen4": {"family": "qwen4_text", **_QWEN4, "output_gate_type": "sigmoid"},
+    "qwen4-moe": {"family": "qwen4_moe_text", **_QWEN4, **_SHARED_EXPERT, "norm_topk_prob": False},
+}
+WITHOUT_STOCK_GRAPH |= ONLY_ON_KERNELS
+EVERY_FAMILY = FAMILIES | WITHOUT_STOCK_GRAPH
+ON_GPU_GRAPHS = [name for name in EVERY_FAMILY if name not in ONLY_ON_KERNELS]
+
 
 def write_family(folder, name, **overrides):
-    settings = json.loads(json.dumps(FAMILIES[name]))  # transformers edits what it is given
+    settings = json.loads(json.dumps(EVERY_FAMILY[name]))  # transformers edits what it is given
     return write_checkpoint(folder, **(settings | overrides))
 
 

@@ -105,7 +105,7 @@ def test_pickles_and_a_checkpoints_code_are_never_run(checkpoint, tmp_path, refu
     ("changes", "message"),
     [
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
-        ({"model_type": "qwen3_moe", "num_experts": 128}, "(num_experts = 128)"),
+        ({"model_type": "qwen2_moe", "num_experts": 128}, "(num_experts = 128)"),
         ({"text_config": {"n_routed_experts": 64}}, "mixture-of-experts"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"quantization": {"bits": 4}}, "already quantized"),

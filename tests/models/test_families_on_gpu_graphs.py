@@ -10,7 +10,7 @@ import pytest
 from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.reference import log_softmax, mean_kl
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
-from models.families import FAMILIES, TOKENS, WINDOW, int4_limit
+from models.families import ON_GPU_GRAPHS, TOKENS, WINDOW, int4_limit
 from support.bundles import export
 from support.tiny import transformers_logits
 
@@ -26,7 +26,7 @@ def distance(loaded, expected):
 
 
 @pytest.mark.parametrize("graph", [*GRAPHS, "cuda"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ON_GPU_GRAPHS)
 def test_fp16_gives_transformers_logits_and_greedy_ids(name, graph, family_pair, tmp_path):
     target, draft, expected = family_pair(name)
     device = "cuda" if graph == "cuda" else "tensorrt"
@@ -48,7 +48,7 @@ def test_fp16_gives_transformers_logits_and_greedy_ids(name, graph, family_pair,
 def forms():
     """Unless asked for all, each family takes one form, and each form some family."""
     every = [(precision, graph) for precision in KL_LIMITS for graph in GRAPHS]
-    for index, name in enumerate(FAMILIES):
+    for index, name in enumerate(ON_GPU_GRAPHS):
         for form in every if EVERY_GRAPH else [every[index % len(every)]]:
             yield name, *form
 

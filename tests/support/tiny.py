@@ -53,17 +53,22 @@ def write_checkpoint(
     """Weights are large enough that a wrong rotation or mask shows. The same seed with a little
     `noise` gives a draft that is often right, and sometimes wrong."""
     config = transformers.AutoConfig.for_model(family, **(LLAMA | overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
     weights, jitter = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(999)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        scalars = [(n, buffer) for n, buffer in model.named_buffers() if "layer_scalar" in n]
+        for name, parameter in [*model.named_parameters(), *scalars]:
             values = torch.randn(parameter.shape, generator=weights)
             values += noise * torch.randn(parameter.shape, generator=jitter)
-            if "norm" in name:
+            if "norm" in name or name.endswith(("scalar", "scale")):
                 parameter.add_(0.2 * values)
             else:
                 gain = 3 if "lm_head" in name or "embed" in name else 1.2
                 parameter.copy_(values * gain * parameter.shape[-1] ** -0.5)
+            if "q_norm" in name and family.startswith("gemma4"):
+                parameter.mul_(0.25)  # nothing else scales its scores
+            if "A_log" in name:
+                parameter.sub_(3)  # a state outlasts many tokens
             if "lm_head" in name:
                 parameter[END] = 0  # answers run to their full length
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
@@ -71,6 +76,11 @@ def write_checkpoint(
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def auto_class(config):
+    multimodal = config.model_type in ("mistral3", "qwen3_5")
+    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if multimodal else 'CausalLM'}")
 
 
 def edit_json(path, **changes):

@@ -42,7 +42,7 @@ class Adapter:
             config.expect(key, False, [])
         source.fetch([ADAPTER_WEIGHTS])
         self.file = source.require(ADAPTER_WEIGHTS)
-        self._tensors = Checkpoint(source, only=self.file)
+        self._tensors = Checkpoint(source, only=[self.file])
         self._unused: dict[tuple[str, str], Tensor] = {}
         self._modules: dict[str, str] = {}
         shapes = self._tensors.shapes

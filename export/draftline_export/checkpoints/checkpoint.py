@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +14,19 @@ from safetensors import SafetensorError, safe_open
 
 from draftline.arrays import Floats, Ids
 from draftline.errors import ExportError
+from draftline_export.checkpoints.config import Config
+from draftline_export.checkpoints.float8 import FLOAT8, SCALE_SUFFIX, read_float8, scales_of
 from draftline_export.checkpoints.shards import fetch_shards, read_index
 from draftline_export.checkpoints.sources import Source
-from draftline_export.checkpoints.tensors import Matrix, Tensor
+from draftline_export.checkpoints.tensors import Derived, Fused, Matrix, Tensor
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _PIECE_VALUES = 1 << 22
 # A checkpoint with a vision tower keeps its text model a level down.
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_LAYER_TENSOR = re.compile(r"model\.layers\.\d+\.(?!.*rotary_emb).*")
+_LAYER_TENSOR = re.compile(r"model\.layers\.\d+\..*")
+NEVER_READ = rf".*(rotary_emb.*|{SCALE_SUFFIX}|activation_scale)"
+"""Tables that are computed, and the scales that go with a tensor in float8."""
 
 
 class _Stored(NamedTuple):
@@ -32,9 +37,15 @@ class _Stored(NamedTuple):
 
 
 class TensorReader(ABC):
-    @abstractmethod
     def pieces(self, tensor: Tensor) -> Iterator[Floats]:
         """Runs of the tensor's rows, in float32."""
+        if isinstance(tensor, Derived):
+            yield tensor.derive(*map(self.read, tensor.wholes)) * np.float32(tensor.scale)
+        else:
+            yield from self.stored_pieces(tensor)
+
+    @abstractmethod
+    def stored_pieces(self, tensor: Tensor) -> Iterator[Floats]: ...
 
     def read(self, *tensors: Tensor) -> Floats:
         """Stacked, in float32."""
@@ -58,10 +69,10 @@ class TensorReader(ABC):
 
 
 class Checkpoint(TensorReader):
-    def __init__(self, source: Source, only: Path | None = None) -> None:
-        """`only` is a safetensors file to read in place of the source's usual ones."""
+    def __init__(self, source: Source, only: Sequence[Path] = ()) -> None:
+        """`only` are safetensors files to read in place of the source's usual ones."""
         self._source = source
-        index, paths = ({}, [only]) if only else (read_index(source), fetch_shards(source))
+        index, paths = ({}, only) if only else (read_index(source), fetch_shards(source))
         self._stored: dict[str, _Stored] = {}
         for path in paths:
             with _open(path) as file:
@@ -80,11 +91,29 @@ class Checkpoint(TensorReader):
 
     def raw(self, name: str) -> np.ndarray:
         """Whole, and in the type that it is stored in."""
+        if self._stored[name].dtype == FLOAT8:
+            raise ExportError(
+                f"{self._source.name} is in FP8, which can't take an adapter; use its bfloat16 twin"
+            )
         with _open(self._stored[name].path) as file:
             return np.asarray(file.get_tensor(self.stored_name(name)))
 
-    def check_holds(self, tensors: Sequence[Tensor]) -> None:
-        """Refuses weights that disagree with their config, before any is converted."""
+    def as_stored(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        """What reading them reads."""
+        for tensor in tensors:
+            if isinstance(tensor, Derived):
+                yield from self.as_stored(tensor.wholes)
+            elif isinstance(tensor, Fused) and self._stored.keys() & {
+                t.name for t in tensor.separate[:1]
+            }:
+                yield from (replace(part, scale=tensor.scale) for part in tensor.separate)
+            else:
+                yield tensor
+
+    def check_holds(self, tensors: Sequence[Tensor], unused: Sequence[str] = ()) -> None:
+        """Refuses weights that disagree with their config, before any is converted. `unused` are
+        patterns for the tensors that it may hold besides."""
+        tensors, spare = list(self.as_stored(tensors)), re.compile("|".join([NEVER_READ, *unused]))
         for tensor in tensors:
             self.locate(tensor)
             if tensor.name in self._stored and tensor.alias in self._stored:
@@ -95,8 +124,9 @@ class Checkpoint(TensorReader):
                         f"'{tensor.name}', and their values differ; "
                         "set tie_word_embeddings to false to use both"
                     )
-        for name in sorted(self._stored.keys() - {tensor.name for tensor in tensors}):
-            if _LAYER_TENSOR.fullmatch(name):
+        used = {name for tensor in tensors for name in (tensor.name, tensor.alias)}
+        for name in sorted(self._stored.keys() - used):
+            if _LAYER_TENSOR.fullmatch(name) and not spare.fullmatch(name):
                 raise ExportError(
                     f"{self._source.name} holds '{name}', which the model in its config.json "
                     "doesn't use; correct the config, since the text would be wrong without it"
@@ -114,7 +144,8 @@ class Checkpoint(TensorReader):
         if stored is None:
             raise ExportError(f"{self._source.name} has no tensor '{tensor.name}'")
         where = f"{self._source.name}: '{stored.name}'"
-        if stored.dtype not in _FLOAT_TYPES:
+        is_scaled = stored.dtype == FLOAT8 and text_name(stored.name) + SCALE_SUFFIX in self._stored
+        if stored.dtype not in _FLOAT_TYPES and not is_scaled:
             raise ExportError(f"{where} is {stored.dtype}; export the unquantized checkpoint")
         if stored.shape != tensor.shape:
             raise ExportError(
@@ -122,17 +153,29 @@ class Checkpoint(TensorReader):
             )
         return stored
 
-    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
-        path, name, shape, _ = self.locate(tensor)
-        step = max(1, _PIECE_VALUES // int(np.prod(shape[1:])))
-        for start in range(0, shape[0], step):
-            # Opened for each piece, because mapped pages count as this process's memory.
-            with _open(path) as file:
-                piece = file.get_slice(name)[start : min(start + step, shape[0])].astype(np.float32)
-            if not np.isfinite(piece).all():
-                raise ExportError(f"{self._source.name}: '{name}' holds NaN or infinity")
-            piece *= tensor.scale
-            yield piece
+    def stored_pieces(self, tensor: Tensor) -> Iterator[Floats]:
+        for part in self.as_stored([tensor]):
+            stored = self.locate(part)
+            rows, step = part.shape[0], max(1, _PIECE_VALUES // int(np.prod(part.shape[1:])))
+            for start in range(0, rows, step):
+                piece = self._read_rows(stored, start, min(start + step, rows))
+                if not np.isfinite(piece).all():
+                    raise ExportError(f"{self._source.name}: '{stored.name}' holds NaN or infinity")
+                piece *= part.scale
+                yield piece.reshape(-1, part.shape[-1]) if isinstance(part, Fused) else piece
+
+    def _read_rows(self, stored: _Stored, first: int, end: int) -> Floats:
+        if stored.dtype == FLOAT8:
+            config = Config(
+                self._source.read_json("config.json"), f"{self._source.name}, config.json"
+            )
+            scales = self.raw(text_name(stored.name) + SCALE_SUFFIX).astype(np.float32)
+            values = read_float8(stored.path, stored.name, first, end)
+            return values * scales_of(config, scales, stored.shape, first, end)
+        # Opened for each piece, because mapped pages count as this process's memory.
+        with _open(stored.path) as file:
+            piece: Floats = file.get_slice(stored.name)[first:end].astype(np.float32)
+        return piece
 
 
 def text_name(name: str) -> str:

@@ -18,6 +18,9 @@ class Config:
         """They fill absent keys only: a null often turns off what the default turns on."""
         return Config({**defaults, **self.values}, self.where)
 
+    def without(self, *keys: str) -> "Config":
+        return Config({k: value for k, value in self.values.items() if k not in keys}, self.where)
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
@@ -39,6 +42,12 @@ class Config:
         values = self.values.get(key)
         if not isinstance(values, list) or len(values) != count:
             raise self.error(f"'{key}' must be a list of {count} values")
+        return [self._typed(key, value, kind) for value in values]
+
+    def listed(self, key: str, kind: type[T]) -> list[T]:
+        """Of any length, and empty if it is absent."""
+        if not isinstance(values := self.values.get(key) or [], list):
+            raise self.error(f"'{key}' must be a list")
         return [self._typed(key, value, kind) for value in values]
 
     def section(self, key: str) -> "Config":

@@ -14,12 +14,16 @@ logger = logging.getLogger("draftline")
 
 def list_shards(source: Source) -> list[str]:
     """The files that hold the weights. Where an index counts, it alone decides."""
-    shards = sorted(set(read_index(source).values())) or [SINGLE_FILE]
+    return shards_in(source, read_index(source), ".safetensors") or [SINGLE_FILE]
+
+
+def shards_in(source: Source, index: dict[str, str], suffix: str) -> list[str]:
+    shards = sorted(set(index.values()))
     for shard in shards:
         if Path(shard).name != shard or shard in ("", ".."):
             raise ExportError(f"{source.name}: the index names '{shard}', outside its folder")
-        if not shard.endswith(".safetensors"):
-            raise ExportError(f"{source.name}: the index names '{shard}', which isn't safetensors")
+        if not shard.endswith(suffix):
+            raise ExportError(f"{source.name}: the index names '{shard}', which isn't {suffix[1:]}")
     return shards
 
 
@@ -38,7 +42,11 @@ def read_index(source: Source) -> dict[str, str]:
     """Empty where there is one file of all the weights, which transformers would prefer."""
     if not (source.folder / INDEX).is_file() or (source.folder / SINGLE_FILE).is_file():
         return {}
-    index = source.read_json(INDEX).get("weight_map")
+    return read_weight_map(source, INDEX)
+
+
+def read_weight_map(source: Source, name: str) -> dict[str, str]:
+    index = source.read_json(name).get("weight_map")
     if not (index and isinstance(index, dict) and all(type(v) is str for v in index.values())):
-        raise ExportError(f"{source.name}: {INDEX} needs a 'weight_map' from tensors to files")
+        raise ExportError(f"{source.name}: {name} needs a 'weight_map' from tensors to files")
     return index

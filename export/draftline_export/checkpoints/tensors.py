@@ -1,6 +1,10 @@
 """Names what is to be read from a checkpoint."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from draftline.arrays import Floats
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,22 @@ class Tensor:
     """Its values are multiplied by this as they are read."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Fused(Tensor):
+    """[experts, outputs, inputs], which is read as one tall matrix."""
+
+    separate: tuple[Tensor, ...] = field(default=(), compare=False, repr=False)
+    """The same rows, as other checkpoints store them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Derived(Tensor):
+    """Computed from tensors that are small enough to read whole."""
+
+    wholes: tuple[Tensor, ...]
+    derive: Callable[..., Floats] = field(compare=False)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """[outputs, inputs] tensors that share an input, stacked so that they run as one product."""
@@ -24,11 +44,25 @@ class Matrix:
     biases: tuple[Tensor, ...] = ()
     sensitive: bool = False
     """Kept in int8 when the rest of the model is int4."""
+    exact: bool = False
+    """Kept in float32."""
+    experts: int = 1
 
     @property
     def outputs(self) -> int:
-        return sum(part.shape[0] for part in self.parts)
+        """Of each expert."""
+        return self.rows // self.experts
+
+    @property
+    def rows(self) -> int:
+        return sum(prod(part.shape[:-1]) for part in self.parts)
 
     @property
     def inputs(self) -> int:
-        return self.parts[0].shape[1]
+        return self.parts[0].shape[-1]
+
+    def scaled(self, scale: float) -> "Matrix":
+        def each(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(replace(tensor, scale=tensor.scale * scale) for tensor in tensors)
+
+        return replace(self, parts=each(self.parts), biases=each(self.biases))

@@ -14,7 +14,8 @@ from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.checkpoints.text import TextFiles
 from draftline_export.lowerings.eager import EagerLowering
-from draftline_export.models.layers import Architecture, Norm
+from draftline_export.models.layers import Activation, Norm
+from draftline_export.models.network import Architecture
 from draftline_export.weights.uneven import Inputs
 
 _TURNS = Path(__file__).with_name("calibration.txt")
@@ -71,6 +72,13 @@ class _Recorder(EagerLowering):
         x = self.normalize(x, norm)
         self.inputs[matrix.name] = _summarize(x)
         return super().linear(x[-1:] if matrix is self._head else x, matrix, residual=residual)
+
+    def experts(
+        self, x: Floats, matrix: Matrix, routes: Floats, activation: Activation | None = None
+    ) -> Floats:
+        if x.shape[1] == matrix.inputs:  # the text is too short to tell about each expert's own
+            self.inputs[matrix.name] = _summarize(x)
+        return super().experts(x, matrix, routes, activation)
 
 
 def _summarize(x: Floats) -> Inputs:

@@ -8,7 +8,8 @@ from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.block_attention import attend_to_all, rotate
 from draftline_export.lowerings.gpu_common import HALF, INT32, GpuLowering
 from draftline_export.lowerings.graph import Graph
-from draftline_export.models.layers import Attention, Network
+from draftline_export.models.layers import Attention
+from draftline_export.models.network import Network
 from draftline_export.models.rope import Rope
 from draftline_export.weights.gpu import half_scales
 from draftline_export.weights.store import Weights
@@ -29,7 +30,7 @@ class _CudaLowering(GpuLowering):
         self._length = graph.input("length", INT32, [])
         self._positions = graph.input("positions", ir.DataType.INT64, [1, "rows"])
 
-    def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
+    def _attend(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
         graph, head_dim = self._graph, attention.head_dim
         counts = (attention.heads, attention.kv_heads, attention.kv_heads)
         queries, keys, values = (
@@ -61,6 +62,10 @@ class _CudaLowering(GpuLowering):
         if not attention.causal:
             return attend_to_all(graph, attention, queries, caches, (0, self._length), HALF)
         return self._reshape(y, -1, attention.heads * head_dim)
+
+    @property
+    def _row_positions(self) -> ir.Value:
+        return self._positions
 
     def _rotate(self, x: ir.Value, heads: int, rope: Rope | None) -> ir.Value:
         """Apart from the attention, whose own rotation takes only multiples of 16 values."""

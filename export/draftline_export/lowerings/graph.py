@@ -21,6 +21,8 @@ class Graph:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(opsets), name="decoder")
         self.metadata: dict[str, str] = {}
+        self.recurrent_sizes = (0, 0)
+        """The values in its layers' states, and in a row of their logs."""
 
     def input(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))

@@ -1,18 +1,17 @@
 """The operations that are the same in every ONNX graph."""
 
-from abc import ABC, abstractmethod
-
 import numpy as np
 import onnx_ir as ir
 
 from draftline.bundle.head_format import STATES_IN, STATES_OUT
+from draftline_export.checkpoints.tensors import Tensor
 from draftline_export.lowerings.graph import Graph
 from draftline_export.lowerings.taps import residual_name
-from draftline_export.models.layers import Norm
+from draftline_export.models.layers import Lowering, Norm
 from draftline_export.weights.store import Weights
 
 
-class GraphLowering(ABC):
+class GraphLowering(Lowering[ir.Value]):
     def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
         self._graph = graph
         self._op = graph.op
@@ -20,9 +19,6 @@ class GraphLowering(ABC):
         self._max_context = max_context
         self._tokens = graph.input("tokens", ir.DataType.INT32, ["rows"])
         self._wanted = graph.input("wanted", ir.DataType.INT32, ["wanted"])
-
-    @abstractmethod
-    def normalize(self, x: ir.Value, norm: Norm | None) -> ir.Value: ...
 
     def add_normalized(self, x: ir.Value, norm: Norm, residual: ir.Value) -> ir.Value:
         return self._op("Add", residual, self.normalize(x, norm))
@@ -53,6 +49,9 @@ class GraphLowering(ABC):
         if isinstance(factor, ir.Value):
             return self._op("Mul", self._single(x), self._single(factor))
         return self._op("Mul", self._single(x), self._graph.constant(factor, np.float32))
+
+    def scale(self, x: ir.Value, factor: Tensor) -> ir.Value:
+        return self._op("Mul", self._single(x), self._weights.vector(factor))
 
     def silu(self, x: ir.Value) -> ir.Value:
         return self.multiply(x, self._op("Sigmoid", self._single(x)))

@@ -11,7 +11,8 @@ from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.block_attention import attend_to_all, rotate
 from draftline_export.lowerings.cpu_common import CpuLowering
 from draftline_export.lowerings.graph import Graph, Operand
-from draftline_export.models.layers import Activation, Attention, Network, Norm
+from draftline_export.models.layers import Activation, Attention, Norm
+from draftline_export.models.network import Network
 from draftline_export.weights.quantize import Scheme
 from draftline_export.weights.store import Weights
 
@@ -23,7 +24,7 @@ _HIDDEN = -(2.0**100)
 
 def build_stock_graph(model: Network, weights: Weights, max_context: int) -> Graph:
     graph = Graph({"": 21, "com.microsoft": 1})
-    blanks = blank_positions(model.blocks[0].attention.head_dim) if model.blocks else 0
+    blanks = blank_positions(model.attentions[0].head_dim) if model.blocks else 0
     logits = model.logits(_StockLowering(graph, weights, max_context, blanks))
     graph.output(logits, "logits", FLOAT, ["wanted", model.head.outputs])
     return graph
@@ -65,7 +66,7 @@ class _StockLowering(CpuLowering):
         return y if residual is None else op("Add", residual, y)
 
     def gated_linear(
-        self, x: ir.Value, matrix: Matrix, *, norm: Norm, activation: Activation
+        self, x: ir.Value, matrix: Matrix, *, norm: Norm | None, activation: Activation
     ) -> ir.Value:
         op = self._graph.op
         both = self.linear(x, matrix, norm=norm)

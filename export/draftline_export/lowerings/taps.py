@@ -44,5 +44,5 @@ def tap_target(folder: Path, target: ModelInfo, taps: list[int], hidden_size: in
 def check_tappable(folder: Path, target: ModelInfo) -> None:
     for info in target.graphs.values():
         names = {value.name for node in ir.load(folder / info.file).graph for value in node.outputs}
-        if residual_name(target.layers) not in names:
+        if residual_name(0) not in names:
             raise ExportError(f"{info.file} offers a head no states; export the bundle again")

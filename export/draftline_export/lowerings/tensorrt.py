@@ -7,7 +7,8 @@ from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.gpu_common import FLOAT, HALF, GpuLowering
 from draftline_export.lowerings.graph import Graph
 from draftline_export.lowerings.tree_masks import TreeMasks
-from draftline_export.models.layers import Attention, Network
+from draftline_export.models.layers import Attention
+from draftline_export.models.network import Network
 from draftline_export.models.rope import Rope
 from draftline_export.weights.gpu import tensorrt_matrix
 from draftline_export.weights.quantize import choose_scheme
@@ -27,9 +28,13 @@ def build_tensorrt_graphs(model: Network, weights: Weights, max_context: int) ->
 class _TensorRtLowering(GpuLowering):
     def __init__(self, graph: Graph, model: Network, weights: Weights, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
-        self._tree = TreeMasks(graph, all(block.attention.causal for block in model.blocks))
+        self._tree = TreeMasks(graph, all(each.causal for each in model.attentions.values()))
         self._masks: dict[int | None, ir.Value] = {}
         self._angles: dict[Rope, list[ir.Value]] = {}
+
+    @property
+    def _row_positions(self) -> ir.Value:
+        return self._tree.positions
 
     def _quantizes(self, matrix: Matrix) -> bool:
         """TensorRT documents weight-only quantization for int4 alone, so int8 never stands in."""
@@ -84,13 +89,13 @@ class _PortableLowering(_TensorRtLowering):
         graph = super().lower(model)
         if not model.blocks:
             return graph
-        attention = model.blocks[0].attention
-        shape = (len(self._new_rows), "rows", attention.kv_heads, attention.head_dim)
+        (cache,) = self._caches
+        shape = (len(self._new_rows), "rows", cache.kv_heads, cache.head_dim)
         stacked = [self._op("Unsqueeze", rows, self._ints(0)) for rows in self._new_rows]
         graph.output(self._op("Concat", *stacked, axis=0), "new_rows", HALF, shape)
         return graph
 
-    def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
+    def _attend(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
         op, head_dim = self._op, attention.head_dim
         queries, keys, values = self._split_heads(qkv, attention)
         queries = self._scaled(self._rotate(self._by_head(queries), attention), attention)
@@ -152,7 +157,7 @@ class _PortableLowering(_TensorRtLowering):
 class _FusedLowering(_TensorRtLowering):
     """For TensorRT 10.15 and later. It updates the cache in place, which must have a fixed size."""
 
-    def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
+    def _attend(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
         graph, op = self._graph, self._op
         queries, keys, values = (
             op("Unsqueeze", self._by_head(part), self._ints(0))

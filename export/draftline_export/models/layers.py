@@ -1,14 +1,28 @@
-"""The layers that describe an architecture once, and the interface that lowers them to a device."""
+"""The operations that describe an architecture once, and the interface that lowers them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Generic, Literal, TypeVar
 
-from draftline_export.checkpoints.tensors import Matrix, Tensor
+import numpy as np
+
+from draftline.bundle.rotation import QueryAngles
+from draftline_export.checkpoints.tensors import Derived, Matrix, Tensor
 from draftline_export.models.rope import Rope
 
 V = TypeVar("V")
 Activation = Literal["silu", "gelu_tanh"]
+Gate = Activation | Literal["sigmoid"]
+
+EXPERTS, RECURRENCE, GATED_ATTENTION, BORROWED_CACHE = ONLY_ON_KERNELS = (
+    "experts",
+    "recurrent layers",
+    "gated attention",
+    "layers that read the target's cache",
+)
+"""A part that goes beyond Llama's kind names that as its `feature`. No GPU graph has these."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,14 @@ class Norm:
     epsilon: float
     offset: float = 0.0
     """Added to the weight, where a checkpoint stores the gain less one."""
+    groups: int = 1
+    """Each run of columns is normalized on its own."""
+
+    def for_each_of(self, groups: int) -> "Norm":
+        """So many runs, which share the weight."""
+        name, width = f"{self.weight.name}.tiled", groups * self.weight.shape[0]
+        tiled = Derived(name, (width,), wholes=(self.weight,), derive=lambda w: np.tile(w, groups))
+        return replace(self, weight=tiled, groups=groups)
 
 
 @dataclass(frozen=True)
@@ -37,171 +59,157 @@ class Attention:
     key_norm: Norm | None = None
     causal: bool = True
     """Otherwise a pass is one chain, and each of its rows sees them all."""
+    queries: QueryAngles | None = None
+    shares: int | None = None
+    """The earlier layer that is given the same keys and values, so one cache can serve both."""
+
+    @property
+    def feature(self) -> str | None:
+        return "queries that depend on their position" if self.queries else None
 
 
-class Lowering(Protocol[V]):
+@dataclass(frozen=True)
+class Convolution:
+    """Causal, and of each channel on its own."""
+
+    weights: Tensor
+    """[taps, channels], the newest input's first."""
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    feature = RECURRENCE
+
+    @classmethod
+    def from_torch(
+        cls, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> "Convolution":
+        """From the weight of a depthwise Conv1d, which is [channels, 1, taps], oldest first."""
+        name, (channels, _, taps) = f"{weight.name}.by_tap", weight.shape
+        by_tap = Derived(name, (taps, channels), wholes=(weight,), derive=lambda w: w[:, 0, ::-1].T)
+        return cls(by_tap, bias, activation)
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule, as runtime/kernels/recurrence.h has it."""
+
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    rates: Tensor
+    step_bias: Tensor
+    epsilon: float = 1e-6
+    feature = RECURRENCE
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The best `count` experts, weighed by their shares of the scores' softmax."""
+
+    count: int
+    renormalized: bool
+    scales: Tensor | None = None
+    """For each expert's weight."""
+    feature = EXPERTS
+
+
+class Lowering(ABC, Generic[V]):
     """Turns layers into operations on values of type V, each of shape [rows, features]."""
 
+    @cached_property
+    def shared(self) -> dict[Hashable, V]:
+        """What one layer leaves for later ones."""
+        return {}
+
+    @abstractmethod
     def embed(self, table: Matrix, scale: float) -> V: ...
 
+    @abstractmethod
     def linear(
         self, x: V, matrix: Matrix, *, norm: Norm | None = None, residual: V | None = None
     ) -> V:
         """residual + matrix @ norm(x) + bias"""
 
-    def gated_linear(self, x: V, matrix: Matrix, *, norm: Norm, activation: Activation) -> V:
+    @abstractmethod
+    def gated_linear(self, x: V, matrix: Matrix, *, norm: Norm | None, activation: Activation) -> V:
         """activation(gate) * up, where `linear` gives gate and then up."""
 
+    @abstractmethod
+    def normalize(self, x: V, norm: Norm | None) -> V: ...
+
+    @abstractmethod
     def add_normalized(self, x: V, norm: Norm, residual: V) -> V:
         """residual + norm(x)"""
 
+    @abstractmethod
     def attention(self, qkv: V, attention: Attention, layer: int) -> V: ...
 
+    @abstractmethod
     def wanted_rows(self, x: V) -> V:
         """The rows that need logits."""
 
+    @abstractmethod
     def mark_residual(self, x: V, depth: int) -> None:
         """Says that `x` is the residual stream after `depth` blocks, which a head may read."""
 
-
-@dataclass(frozen=True)
-class Block:
-    attention_norm: Norm
-    qkv: Matrix
-    attention: Attention
-    output: Matrix
-    mlp_norm: Norm
-    gate_up: Matrix
-    down: Matrix
-    activation: Activation = "silu"
-    output_norm: Norm | None = None
-    down_norm: Norm | None = None
-    """These two normalize a branch's result before it joins the residual."""
-
-    @property
-    def matrices(self) -> list[Matrix]:
-        return [self.qkv, self.output, self.gate_up, self.down]
-
-    @property
-    def norms(self) -> list[Norm]:
-        inner = (self.attention.query_norm, self.attention.key_norm)
-        norms = (self.attention_norm, self.mlp_norm, self.output_norm, self.down_norm, *inner)
-        return [norm for norm in norms if norm]
-
-    def run(
-        self,
-        ops: Lowering[V],
-        x: V,
-        layer: int,
-        attended: V | None = None,
-        narrow: Callable[[V], V] | None = None,
-    ) -> V:
-        """`attended` is what the attention reads, where that isn't `x` normalized. `narrow` drops
-        rows once the attention has cached them."""
-
-        def join(residual: V, branch: V, matrix: Matrix, norm: Norm | None) -> V:
-            if norm:
-                return ops.add_normalized(ops.linear(branch, matrix), norm, residual)
-            return ops.linear(branch, matrix, residual=residual)
-
-        if attended is None:
-            qkv = ops.linear(x, self.qkv, norm=self.attention_norm)
-        else:
-            qkv = ops.linear(attended, self.qkv)
-        mixed = ops.attention(qkv, self.attention, layer)
-        if narrow:
-            x, mixed = narrow(x), narrow(mixed)
-        x = join(x, mixed, self.output, self.output_norm)
-        hidden = ops.gated_linear(x, self.gate_up, norm=self.mlp_norm, activation=self.activation)
-        return join(x, hidden, self.down, self.down_norm)
-
-
-@dataclass(frozen=True)
-class Architecture:
-    name: str
-    max_positions: int
-    embedding: Matrix
-    blocks: tuple[Block, ...]
-    final_norm: Norm
-    head: Matrix
-    embedding_scale: float = 1.0
-
-    @property
-    def matrices(self) -> list[Matrix]:
-        """Each once, though a tied head is the embedding."""
-        inner = [matrix for block in self.blocks for matrix in block.matrices]
-        return list(dict.fromkeys([self.embedding, *inner, self.head]))
-
-    @property
-    def norms(self) -> list[Norm]:
-        return [self.final_norm, *(norm for block in self.blocks for norm in block.norms)]
-
-    def positions_with(self, context: int) -> int:
-        """The most that it takes with the rotary frequencies of a bundle for `context`."""
-        ropes = (block.attention.rope for block in self.blocks)
-        switches = (rope.switch for rope in ropes if rope and rope.switch)
-        return min([self.max_positions, *(switch for switch in switches if switch >= context)])
-
-    def final_states(self, ops: Lowering[V], narrow: Callable[[V], V] | None = None) -> V:
-        """`narrow` selects the rows whose final states are needed."""
-        x = ops.embed(self.embedding, self.embedding_scale)
-        ops.mark_residual(x, 0)
-        for layer, block in enumerate(self.blocks):
-            x = block.run(ops, x, layer, narrow=narrow if layer + 1 == len(self.blocks) else None)
-            ops.mark_residual(x, layer + 1)
-        return x
-
-    def logits(self, ops: Lowering[V], narrow: Callable[[V], V] | None = None) -> V:
-        wanted = ops.wanted_rows(self.final_states(ops, narrow))
-        return ops.linear(wanted, self.head, norm=self.final_norm)
-
-
-class HeadLowering(Lowering[V], Protocol[V]):
-    """The further operations of a draft head."""
-
+    @abstractmethod
     def states(self, width: int) -> V:
-        """The rows that the runtime passes in."""
+        """The rows that the runtime passes to a head."""
 
+    @abstractmethod
     def emit(self, x: V, width: int) -> None:
-        """Returns `x` to the runtime, beside the logits."""
+        """Returns `x` to the runtime, beside a head's logits."""
 
+    @abstractmethod
     def columns(self, x: V, start: int, end: int) -> V: ...
 
+    @abstractmethod
     def join(self, *parts: V) -> V:
         """Side by side."""
 
-    def normalize(self, x: V, norm: Norm) -> V: ...
-
+    @abstractmethod
     def add(self, x: V, y: V) -> V: ...
 
+    @abstractmethod
     def multiply(self, x: V, factor: V | float) -> V:
         """`factor` may be one column."""
 
+    @abstractmethod
     def silu(self, x: V) -> V: ...
 
+    # Only the parts with a `feature` use the rest, so a lowering that refuses those lacks them.
 
-class Network(Protocol):
-    """An architecture or a draft head: whatever becomes a graph."""
+    def scale(self, x: V, factor: Tensor) -> V:
+        """By a tensor of one value."""
+        raise NotImplementedError
 
-    @property
-    def name(self) -> str: ...
+    def gate(self, x: V, gates: V, kind: Gate) -> V:
+        """x * kind(gates), where each gate serves an equal run of columns."""
+        raise NotImplementedError
 
-    @property
-    def blocks(self) -> tuple[Block, ...]: ...
+    def cap(self, x: V, limit: float) -> V:
+        """limit * tanh(x / limit)"""
+        raise NotImplementedError
 
-    @property
-    def head(self) -> Matrix: ...
+    def convolve(self, x: V, convolution: Convolution) -> V:
+        raise NotImplementedError
 
-    @property
-    def matrices(self) -> list[Matrix]: ...
+    def delta_rule(self, qkv: V, gates: V, rule: DeltaRule) -> V:
+        """`gates` are each head's strength, and then each one's time step."""
+        raise NotImplementedError
 
-    @property
-    def norms(self) -> list[Norm]: ...
+    def route(self, scores: V, routing: Routing) -> V:
+        """The chosen experts, and then their weights."""
+        raise NotImplementedError
 
-    def logits(self, ops: HeadLowering[V]) -> V: ...
+    def experts(self, x: V, matrix: Matrix, routes: V, activation: Activation | None = None) -> V:
+        """A product by each chosen expert, side by side, of x or of that route's share of it."""
+        raise NotImplementedError
 
+    def combine(self, results: V, routes: V, width: int, residual: V | None) -> V:
+        """residual + the weighed sum of the results"""
+        raise NotImplementedError
 
-def tensors_of(network: Network) -> list[Tensor]:
-    """All that it reads from a checkpoint."""
-    stacked = [tensor for matrix in network.matrices for tensor in matrix.parts + matrix.biases]
-    return stacked + [norm.weight for norm in network.norms]
+    def spread(self, results: V, routes: V, width: int, filler: float) -> V:
+        """Each result in its expert's run of columns."""
+        raise NotImplementedError

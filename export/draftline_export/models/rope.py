@@ -73,6 +73,13 @@ def _linear(base: _Unscaled, section: Config) -> Rope:
     return _rope(base.frequencies / section.positive("factor"))
 
 
+def _proportional(base: _Unscaled, section: Config) -> Rope:
+    """The whole head is paired, and only the fastest pairs turn."""
+    count = len(base.frequencies)
+    turning = np.arange(count) < int(section.positive("partial_rotary_factor", 1.0) * count)
+    return _rope(base.frequencies * turning / section.positive("factor", 1.0))
+
+
 def _llama3(base: _Unscaled, section: Config) -> Rope:
     """Slow rotations are stretched, fast ones are kept, and those between are blended."""
     low, high = section.positive("low_freq_factor"), section.positive("high_freq_factor")
@@ -101,6 +108,7 @@ def _yarn(base: _Unscaled, section: Config) -> Rope:
     magnitude = sharpening()
     if section.values.get("mscale") and section.values.get("mscale_all_dim"):
         magnitude = sharpening("mscale") / sharpening("mscale_all_dim")
+    magnitude *= section.positive("attn_factor", 1.0)  # as its authors' runtime has it
     frequencies = base.frequencies * (1 - stretched + stretched / factor)
     return _rope(frequencies, section.positive("attention_factor", magnitude))
 
@@ -117,12 +125,13 @@ def _longrope(base: _Unscaled, section: Config) -> Rope:
     return _rope(base.frequencies / factors, magnitude, trained)
 
 
-_YARN_KEYS = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim")
+_YARN_KEYS = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attn_factor")
 _SCALINGS: dict[str, tuple[Callable[[_Unscaled, Config], Rope], tuple[str, ...]]] = {
     "default": (_plain, ("factor",)),
     # It changes nothing up to max_position_embeddings, where a bundle's context ends.
     "dynamic": (_plain, ("factor",)),
     "linear": (_linear, ("factor",)),
+    "proportional": (_proportional, ("factor",)),
     "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
     "yarn": (_yarn, ("factor", "attention_factor", *_YARN_KEYS)),
     "longrope": (_longrope, ("factor", "attention_factor", "short_factor", "long_factor")),

@@ -14,7 +14,7 @@ from draftline_export.checkpoints.sources import Source
 from draftline_export.models.families import read_config
 
 # MiMo's own code only adds layers to Qwen2 that its text doesn't pass through.
-_STAND_INS = {"mimo": "Qwen2ForCausalLM"}
+_STAND_INS = {"mimo": "Qwen2ForCausalLM", "mistral3": "Mistral3ForConditionalGeneration"}
 
 
 def load_source_model(
@@ -41,6 +41,7 @@ def load_model(source: Source, context: int | None = None) -> Any:
             source.folder, trust_remote_code=False
         )
         _follow_long_rope(config, context)
+        _follow_attn_factor(config)
         model, report = loader.from_pretrained(
             source.folder,
             config=config,
@@ -71,3 +72,11 @@ def _follow_long_rope(config: Any, context: int | None) -> None:
         key = "original_max_position_embeddings"
         if context > getattr(config, key, rope.get(key, config.max_position_embeddings)):
             rope["short_factor"] = rope["long_factor"]
+
+
+def _follow_attn_factor(config: Any) -> None:
+    """transformers ignores this key of YaRN, and a bundle doesn't."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "attn_factor" in rope and not rope.get("attention_factor"):
+        usual = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["yarn"](config)[1]
+        rope["attention_factor"] = usual * rope["attn_factor"]

@@ -10,9 +10,9 @@ from draftline.bundle.manifest import ModelInfo
 from draftline.bundle.reference import Reference
 from draftline_export.checkpoints.checkpoint import Checkpoint, TensorReader
 from draftline_export.lowerings.calibration import Calibration
+from draftline_export.lowerings.devices import check_device
 from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.models.families import describe
-from draftline_export.models.layers import tensors_of
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.networks import write_network
 from draftline_export.weights.rounded import RoundedCheckpoint
@@ -30,6 +30,7 @@ class FamilyRoute:
         if (job.role, job.device, job.precision) == ("draft", "cpu", "int4"):
             # Its logits are only guesses, and in int8 they would take a third of a step.
             model = replace(model, head=replace(model.head, name="guesses", sensitive=False))
+        check_device(model, job.device)
         self._architecture = model
         self.max_positions = model.max_positions
         self.usual_positions = model.positions_with(0)
@@ -46,7 +47,7 @@ class FamilyRoute:
             self.weight_bytes += matrix_bytes(table.outputs, table.inputs, "fp16")
 
     def check(self, checkpoint: Checkpoint) -> None:
-        checkpoint.check_holds(tensors_of(self._architecture))
+        checkpoint.check_holds(self._architecture.tensors, self._architecture.unused)
 
     def write(
         self, checkpoint: Checkpoint, context: int, folder: Path, progress: Progress

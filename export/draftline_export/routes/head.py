@@ -12,17 +12,17 @@ from draftline.bundle.head_format import markov_role
 from draftline.bundle.manifest import HeadInfo, ModelInfo
 from draftline.bundle.reference import Reference
 from draftline_export.checkpoints.checkpoint import Checkpoint
-from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.shards import list_shards
+from draftline_export.lowerings.devices import check_device
 from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.lowerings.taps import tap_target
 from draftline_export.models.families import describe
 from draftline_export.models.heads import HEADS, pairing
 from draftline_export.models.heads.base import Head, Setting
+from draftline_export.models.heads.configs import read_head_config
 from draftline_export.models.heads.dspark import BlockHead
 from draftline_export.models.heads.files import HeadCheckpoint, find_weights
 from draftline_export.models.heads.tensors import HeadTensors
-from draftline_export.models.layers import Architecture, tensors_of
+from draftline_export.models.network import Architecture
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.networks import write_network
 from draftline_export.weights.sizes import network_bytes
@@ -65,15 +65,17 @@ class HeadRoute:
         self.job = job
         self._target = target
         source = job.source
-        self._config = Config(source.read_json("config.json"), f"{source.name}, config.json")
+        self._config = read_head_config(source)
         pairing.check_config(self._config, target.architecture, target.job.source.name)
-        self.files = [name] if (name := find_weights(source)) else list_shards(source)
+        self.files = find_weights(source)
 
     def check(self) -> int:
         """Fetches and checks the weights, and returns roughly their bytes in the bundle."""
         target = self._target
         pairing.check_fingerprint(self._config, target.architecture, target.checkpoint)
-        self._tensors.check_holds([t for head in self._heads.values() for t in tensors_of(head)])
+        for head in self._heads.values():
+            check_device(head, self.job.device)
+        self._tensors.check_holds([t for head in self._heads.values() for t in head.tensors])
         return sum(network_bytes(head, self.job.precision) for head in self._heads.values())
 
     def write(self, context: int, folder: Path, progress: Progress) -> dict[str, ModelInfo]:
@@ -118,7 +120,7 @@ class HeadRoute:
         return replace(
             model,
             taps=list(head.taps),
-            states_in=head.features + head.own_columns,
+            states_in=head.tapped_columns + head.own_columns,
             states_out=head.states_out,
             head=info,
         )

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from draftline.errors import TrainingError
 from draftline.system.whole_files import staged_file
-from draftline_export.models.layers import Architecture
+from draftline_export.models.network import Architecture
 from draftline_export.training.compute import Array
 from draftline_export.training.saving import saving
 

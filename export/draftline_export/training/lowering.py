@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from draftline_export.checkpoints.tensors import Matrix
-from draftline_export.models.layers import Activation, Attention, Norm
+from draftline_export.models.layers import Activation, Attention, Lowering, Norm
 from draftline_export.models.rope import Rope
 from draftline_export.training.compute import Array
 
@@ -26,7 +26,7 @@ def factor_names(matrix: str) -> tuple[str, str]:
 
 
 @dataclass
-class TorchLowering:
+class TorchLowering(Lowering[Array]):
     """Values are [batch, rows, features]."""
 
     weights: Mapping[str, Array]
@@ -60,7 +60,7 @@ class TorchLowering:
         return y if residual is None else residual + y
 
     def gated_linear(
-        self, x: Array, matrix: Matrix, *, norm: Norm, activation: Activation
+        self, x: Array, matrix: Matrix, *, norm: Norm | None, activation: Activation
     ) -> Array:
         gate, up = self.linear(x, matrix, norm=norm).chunk(2, -1)
         if activation == "gelu_tanh":

@@ -6,7 +6,7 @@ import torch
 
 from draftline_export.checkpoints.checkpoint import TensorReader
 from draftline_export.checkpoints.tensors import Tensor
-from draftline_export.models.layers import Network
+from draftline_export.models.network import Network
 from draftline_export.training.compute import Array, Compute
 from draftline_export.training.lowering import bias_name
 

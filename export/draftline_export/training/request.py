@@ -18,7 +18,6 @@ from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.text import TextFiles
 from draftline_export.lowerings.taps import check_tappable
 from draftline_export.models.families import describe
-from draftline_export.models.layers import tensors_of
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.head import Target
 
@@ -127,7 +126,10 @@ def digest(parts: Iterable[object]) -> str:
 def _find_source(role: str, model: ModelInfo, moved_to: str | None) -> Source:
     try:
         source = Source(moved_to) if moved_to else Source(model.source, model.revision)
-        Checkpoint(source).check_holds(tensors_of(describe(source, model.max_context)))
+        architecture = describe(source, model.max_context)
+        if features := architecture.features:
+            raise TrainingError(f"train can't run the {role}, which has {' and '.join(features)}")
+        Checkpoint(source).check_holds(architecture.tensors)
     except ExportError as error:
         raise TrainingError(
             f"can't use the {role}'s source checkpoint: {error} (--{role} names another place)"

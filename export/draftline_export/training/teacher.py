@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from draftline.arrays import Floats
 from draftline_export.checkpoints.checkpoint import Checkpoint
-from draftline_export.models.layers import Architecture
+from draftline_export.models.network import Architecture
 from draftline_export.training.compute import Array, Compute
 from draftline_export.training.corpus import LABELS, TaughtAnswer, recorded_taps
 from draftline_export.training.lowering import TorchLowering
@@ -27,7 +27,7 @@ class Teacher:
     @property
     def bytes_per_token(self) -> int:
         """While its answer is being written."""
-        model, attention = self.model, self.model.blocks[0].attention
+        model, attention = self.model, self.model.attentions[0]
         cache = 2 * len(model.blocks) * attention.kv_heads * attention.head_dim
         states = len(recorded_taps(model)) * model.embedding.inputs
         return int((cache + 2 * states) * self.compute.dtype.itemsize)
@@ -70,7 +70,7 @@ class _Batch:
     def __init__(self, teacher: Teacher, prompts: Sequence[list[int]], max_tokens: int) -> None:
         self._teacher = teacher
         model, device = teacher.model, teacher.compute.device
-        attention, self._taps = model.blocks[0].attention, recorded_taps(model)
+        attention, self._taps = model.attentions[0], recorded_taps(model)
         self.prompt_end = max(map(len, prompts))
         shape = (len(prompts), self.prompt_end + max_tokens)
 

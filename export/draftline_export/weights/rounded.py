@@ -20,7 +20,7 @@ class RoundedCheckpoint(TensorReader):
         self._checkpoint = checkpoint
         self._weights = weights
 
-    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
+    def stored_pieces(self, tensor: Tensor) -> Iterator[Floats]:
         return self._checkpoint.pieces(tensor)
 
     def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
@@ -28,7 +28,7 @@ class RoundedCheckpoint(TensorReader):
             yield from self._checkpoint.matrix_pieces(matrix)
             return
         scheme, step = stored.scheme, max(1, _PIECE_VALUES // matrix.inputs)
-        for first in range(0, matrix.outputs, step):
+        for first in range(0, matrix.rows, step):
             levels = stored.levels.numpy()[first : first + step]
             if scheme.bits == 4:
                 levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(

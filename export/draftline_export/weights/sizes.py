@@ -1,6 +1,6 @@
 """How many bytes weights take in a bundle."""
 
-from draftline_export.models.layers import Network
+from draftline_export.models.network import Network
 from draftline_export.weights.quantize import choose_scheme
 
 _FLOAT_BYTES = {"fp32": 4, "fp16": 2}
@@ -18,6 +18,12 @@ def matrix_bytes(
 
 def network_bytes(network: Network, precision: str, *, calibrated: bool = False) -> int:
     return sum(
-        matrix_bytes(m.outputs, m.inputs, precision, sensitive=m.sensitive, calibrated=calibrated)
+        matrix_bytes(
+            m.rows,
+            m.inputs,
+            "fp32" if m.exact else precision,
+            sensitive=m.sensitive,
+            calibrated=calibrated,
+        )
         for m in network.matrices
     )

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from threadpoolctl import threadpool_limits
 
 from draftline.arrays import Floats
+from draftline.bundle.kernel_format import FLOAT_BLOCK
 from draftline.errors import ExportError
 from draftline_export.checkpoints.checkpoint import TensorReader
 from draftline_export.checkpoints.tensors import Matrix, Tensor
@@ -70,6 +71,12 @@ class Weights:
     def dense(self, matrix: Matrix) -> ir.ExternalTensor:
         """[outputs, inputs]"""
         return self.store(matrix.name, lambda: self.pieces(matrix))
+
+    def float_blocks(self, matrix: Matrix) -> ir.ExternalTensor:
+        """[rows, blocks, values], as the kernels take float32."""
+        padding = ((0, 0), (0, -matrix.inputs % FLOAT_BLOCK))
+        blocks = (np.pad(p, padding).reshape(len(p), -1, FLOAT_BLOCK) for p in self.pieces(matrix))
+        return self.store(f"{matrix.name}.levels", lambda: blocks)
 
     def quantized(self, matrix: Matrix, *, for_tensorrt: bool = False) -> Quantized:
         scheme = choose_scheme(

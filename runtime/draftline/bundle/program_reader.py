@@ -144,7 +144,7 @@ class _Reader:
             case "draftline::Silu":
                 return Elementwise(y, "silu", x)
             case "Add" | "Mul":
-                b = self._values.get(others[0]) or float(self._array(others[0]))
+                b = self._values.get(others[0]) or float(self._array(others[0]).item())
                 return Elementwise(y, "add" if node.operator == "Add" else "multiply", x, b)
             case "Gather":
                 # The first selection of rows takes the wanted ones, unless all rows are returned.

@@ -57,7 +57,7 @@ bool draftline_pack(const MatrixShape *m, const uint8_t *weights, const float *s
             const uint8_t *sources[PANEL];
             for (int lane = 0; lane < PANEL; lane++) {
                 const int64_t index = rows[lane] * blocks + block;
-                const uint32_t scale = rows[lane] < 0 ? 0 : float_bits(scales[index]);
+                const uint32_t scale = rows[lane] < 0 || bits == 32 ? 0 : float_bits(scales[index]);
                 const uint16_t upper = scale >> 16;
                 lost_bits |= scale & 0xFFFF;
                 memcpy(packed + 2 * lane, &upper, 2);

@@ -1,12 +1,15 @@
 """Llama, and models that share its layout, such as SmolLM2. Other families say how they differ."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from draftline_export.checkpoints.config import Config
 from draftline_export.checkpoints.tensors import Matrix, Tensor
-from draftline_export.models.layers import Architecture, Attention, Block, Norm
-from draftline_export.models.rope import Rope, read_rope, rope_section
+from draftline_export.models.branches import FeedForward, Mixer, Mlp, SelfAttention
+from draftline_export.models.layers import Activation, Attention, Norm
+from draftline_export.models.network import Architecture, Block
+from draftline_export.models.rope import Rope, read_rope, rope_section, rope_type
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _VECTOR = 16
@@ -29,13 +32,18 @@ class Llama:
     defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
     """What transformers assumes for a key that is absent."""
     norm_offset = 0.0
+    activation: Activation = "silu"
+    layer_kinds: tuple[str, ...] = (SLIDING, FULL)
+    """What `layer_types` may hold."""
+    implements: tuple[str, ...] = ()
+    """Those of the keys above that this family does read."""
+    has_experts = False
 
     def __init__(self, config: Config, context: int | None) -> None:
         self.config = config = config.with_defaults(self.defaults)
         self.context = context
         self.layers = config.size("num_hidden_layers")
         self.hidden = config.size("hidden_size")
-        self.inner = config.size("intermediate_size")
         self.heads = config.size("num_attention_heads")
         self.kv_heads = config.size("num_key_value_heads", self.heads)
         self.head_dim = config.size("head_dim", self.hidden // self.heads)
@@ -52,15 +60,18 @@ class Llama:
             max_positions=config.size("max_position_embeddings"),
             embedding=embedding,
             blocks=tuple(self.block(i, f"model.layers.{i}") for i in range(self.layers)),
-            final_norm=self.norm("model.norm"),
+            final_norm=self.final_norm(),
             head=embedding if tied else self._table("lm_head"),
         )
+
+    def final_norm(self) -> Norm:
+        return self.norm("model.norm")
 
     def check(self) -> None:
         """Refuses a config whose blocks would differ from those described here."""
         config = self.config
         for key in _NOT_IMPLEMENTED:
-            config.expect(key, False, {})
+            config.without(*self.implements).expect(key, False, {})
         self.check_activation()
         if self.heads % self.kv_heads:
             raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
@@ -73,38 +84,58 @@ class Llama:
         self.config.expect("hidden_act", "silu", "swish")
 
     def block(self, index: int, layer: str) -> Block:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         return Block(
-            attention_norm=self.norm(f"{layer}.input_layernorm"),
-            qkv=self.stack(attn, self.hidden, q_proj=queries, k_proj=keys, v_proj=keys),
-            attention=self.attention(index, attn),
-            output=self.stack(attn, queries, o_proj=self.hidden),
-            mlp_norm=self.norm(f"{layer}.post_attention_layernorm"),
-            gate_up=self.stack(mlp, self.hidden, gate_proj=self.inner, up_proj=self.inner),
-            down=self.stack(mlp, self.inner, down_proj=self.hidden),
+            self.norm(f"{layer}.input_layernorm"),
+            self.mixer(index, layer),
+            self.norm(f"{layer}.post_attention_layernorm"),
+            self.feed_forward(index, layer),
         )
+
+    def mixer(self, index: int, layer: str) -> Mixer:
+        return self.self_attention(index, f"{layer}.self_attn")
+
+    def self_attention(self, index: int, module: str) -> SelfAttention:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return SelfAttention(
+            qkv=self.stack(module, self.hidden, q_proj=queries, k_proj=keys, v_proj=keys),
+            attention=self.attention(index, module),
+            output=self.stack(module, queries, o_proj=self.hidden),
+        )
+
+    def feed_forward(self, index: int, layer: str) -> FeedForward:
+        return self.mlp(f"{layer}.mlp", self.config.size("intermediate_size"))
+
+    def mlp(self, module: str, inner: int) -> Mlp:
+        gate_up = self.stack(module, self.hidden, gate_proj=inner, up_proj=inner)
+        return Mlp(gate_up, self.stack(module, inner, down_proj=self.hidden), self.activation)
 
     def attention(self, index: int, module: str) -> Attention:
         scale, rope = self.head_dim**-0.5, self.rope(index)
         window = self.config.size("sliding_window") if self.slides(index) else None
         return Attention(self.heads, self.kv_heads, self.head_dim, scale, rope, window)
 
+    def with_head_norms(self, attention: Attention, query: str, key: str) -> Attention:
+        query_norm, key_norm = (self.norm(name, attention.head_dim) for name in (query, key))
+        return replace(attention, query_norm=query_norm, key_norm=key_norm)
+
     def slides(self, index: int) -> bool:
         """Whether this layer sees only the last `sliding_window` positions."""
         return False
 
     def stated_to_slide(self, index: int, otherwise: bool) -> bool:
+        return self.stated_kind(index, SLIDING if otherwise else FULL) == SLIDING
+
+    def stated_kind(self, index: int, otherwise: str) -> str:
         if not self.config.has("layer_types"):
             return otherwise
         kind = self.config.items("layer_types", str, self.layers)[index]
-        if kind not in (SLIDING, FULL):
+        if kind not in self.layer_kinds:
             raise self.config.error(f"layer_types holds '{kind}', which is not supported")
-        return kind == SLIDING
+        return kind
 
     def rope(self, index: int) -> Rope | None:
         section = self.rope_section(index)
-        fraction = self.rotated_fraction(section)
+        fraction = 1.0 if rope_type(section) == "proportional" else self.rotated_fraction(section)
         rotated = int(self.head_dim * fraction)
         if rotated % _VECTOR or not 0 < rotated <= self.head_dim:
             raise section.error(
@@ -115,6 +146,13 @@ class Llama:
 
     def rope_section(self, index: int) -> Config:
         return rope_section(self.config.with_defaults({"rope_theta": 10000.0}))
+
+    def rope_by_layer(self, index: int) -> Config:
+        """For the families whose `rope_parameters` has a section for each kind of layer."""
+        by_layer = self.config.section("rope_parameters")
+        for key in sorted(by_layer.values.keys() - {SLIDING, FULL}):
+            by_layer.expect(key)
+        return by_layer.section(SLIDING if self.slides(index) else FULL)
 
     def rotated_fraction(self, section: Config) -> float:
         section.expect("partial_rotary_factor", 1)
@@ -128,10 +166,12 @@ class Llama:
         epsilon = self.config.get("rms_norm_eps", float, 1e-6)
         return Norm(Tensor(f"{name}.weight", (size or self.hidden,)), epsilon, self.norm_offset)
 
-    def stack(self, module: str, inputs: int, **outputs: int) -> Matrix:
+    def stack(self, module: str, inputs: int, *, bias: bool = False, **outputs: int) -> Matrix:
         sizes = outputs.items()
         weights = [Tensor(f"{module}.{n}.weight", (size, inputs)) for n, size in sizes]
-        biases = [Tensor(f"{module}.{n}.bias", (size,)) for n, size in sizes if self.has_bias(n)]
+        biases = [
+            Tensor(f"{module}.{n}.bias", (size,)) for n, size in sizes if bias or self.has_bias(n)
+        ]
         return Matrix(f"{module}.{'+'.join(outputs)}", tuple(weights), tuple(biases))
 
     def _table(self, name: str, alias: str | None = None) -> Matrix:

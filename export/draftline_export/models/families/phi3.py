@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from draftline_export.checkpoints.config import Config
+from draftline_export.models.branches import Mlp, SelfAttention
 from draftline_export.models.families.llama import Llama
-from draftline_export.models.layers import Block
 from draftline_export.models.rope import rope_type
 
 
@@ -17,13 +17,13 @@ class Phi3(Llama):
         "rms_norm_eps": 1e-5,
     }
 
-    def block(self, index: int, layer: str) -> Block:
-        block = super().block(index, layer)
-        return replace(
-            block,
-            qkv=self.stack(f"{layer}.self_attn", self.hidden, qkv_proj=block.qkv.outputs),
-            gate_up=self.stack(f"{layer}.mlp", self.hidden, gate_up_proj=block.gate_up.outputs),
-        )
+    def self_attention(self, index: int, module: str) -> SelfAttention:
+        mixer = super().self_attention(index, module)
+        return replace(mixer, qkv=self.stack(module, self.hidden, qkv_proj=mixer.qkv.outputs))
+
+    def mlp(self, module: str, inner: int) -> Mlp:
+        gate_up = self.stack(module, self.hidden, gate_up_proj=2 * inner)
+        return replace(super().mlp(module, inner), gate_up=gate_up)
 
     def has_bias(self, projection: str) -> bool:
         return False

@@ -1,9 +1,10 @@
-"""Qwen2 and 2.5, MiMo, and Qwen3."""
+"""Qwen2 and 2.5, MiMo, and Qwen3, dense or with experts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
 
+from draftline_export.models.branches import FeedForward
+from draftline_export.models.families.experts import qwen_mixture
 from draftline_export.models.families.llama import Llama
 from draftline_export.models.layers import Attention
 
@@ -40,15 +41,33 @@ class MiMo(Qwen2):
 class Qwen3(Qwen2):
     """Qwen2 with normalized queries and keys in place of the biases."""
 
-    classes = ("Qwen3ForCausalLM",)
-    defaults: ClassVar = {**Qwen2.defaults, "head_dim": 128}
+    classes: tuple[str, ...] = ("Qwen3ForCausalLM",)
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "head_dim": 128}
 
     def has_bias(self, projection: str) -> bool:
         return Llama.has_bias(self, projection)
 
     def attention(self, index: int, module: str) -> Attention:
-        return replace(
-            super().attention(index, module),
-            query_norm=self.norm(f"{module}.q_norm", self.head_dim),
-            key_norm=self.norm(f"{module}.k_norm", self.head_dim),
+        attention = super().attention(index, module)
+        return self.with_head_norms(attention, f"{module}.q_norm", f"{module}.k_norm")
+
+
+class Qwen3Moe(Qwen3):
+    classes = ("Qwen3MoeForCausalLM",)
+    defaults: ClassVar = {**Qwen2.defaults, "num_key_value_heads": 4}
+    has_experts = True
+
+    def slides(self, index: int) -> bool:
+        return self.config.get("use_sliding_window", bool, False) and self.config.has(
+            "sliding_window"
+        )
+
+    def feed_forward(self, index: int, layer: str) -> FeedForward:
+        config = self.config
+        if index in config.listed("mlp_only_layers", int) or (index + 1) % config.size(
+            "decoder_sparse_step", 1
+        ):
+            return super().feed_forward(index, layer)
+        return qwen_mixture(
+            self, f"{layer}.mlp", renormalized=config.get("norm_topk_prob", bool, False)
         )

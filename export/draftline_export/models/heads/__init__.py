@@ -2,10 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
+from draftline_export.models.heads.assistant import describe_assistant
 from draftline_export.models.heads.base import Head, Setting
 from draftline_export.models.heads.dspark import describe_dspark
 from draftline_export.models.heads.medusa import describe_medusa
-from draftline_export.models.heads.recurrent import describe_eagle3, describe_mtp
+from draftline_export.models.heads.recurrent import (
+    QWEN_MTP,
+    describe_eagle3,
+    describe_mimo_mtp,
+    describe_qwen_mtp,
+)
+
+
+def describe_mtp(setting: Setting) -> Sequence[Head]:
+    """Whichever drafter a model's own makers ship."""
+    if setting.config.get("model_type", str, "") == "gemma4_assistant":
+        return describe_assistant(setting)
+    return (describe_qwen_mtp if QWEN_MTP in setting.shapes else describe_mimo_mtp)(setting)
+
 
 HEADS: dict[str, Callable[[Setting], Sequence[Head]]] = {
     "medusa": describe_medusa,

@@ -1,6 +1,6 @@
 """What the descriptions of all draft heads share."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
@@ -8,12 +8,15 @@ from typing import ClassVar
 from draftline.arrays import Floats
 from draftline_export.checkpoints.config import Config
 from draftline_export.checkpoints.tensors import Matrix, Tensor
-from draftline_export.models.layers import Architecture, Block, HeadLowering, Norm, V
+from draftline_export.models.layers import Lowering, Norm, V
+from draftline_export.models.network import Architecture, Network
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 OFFSETS = "d2t"
 """The tensor that gives a draft vocabulary: row i of the logits is the token i + d2t[i]."""
+ORDERING = "masked_embedding.token_ordering"
+"""Another, which lists each row's token."""
 
 # A raw residual stream can exceed float16, which a GPU multiplies in.
 _HEADROOM = 16.0
@@ -29,9 +32,10 @@ class Borrowed(Tensor):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Columns(Tensor):
+class Reordered(Tensor):
+    """One of the head's own, with its rows in the order of the draft vocabulary."""
+
     whole: Tensor
-    start: int
 
 
 @dataclass(frozen=True)
@@ -53,77 +57,63 @@ class Setting:
     def outputs(self) -> int:
         return self.shapes[OFFSETS][0] if OFFSETS in self.shapes else self.target.head.outputs
 
-    def embedding(self, name: str) -> Matrix:
+    def embedding(self, name: str, width: int | None = None) -> Matrix:
         """The head's own table if it has one, and else the target's."""
         table = self.target.embedding
-        if f"{name}.weight" in self.shapes:
-            return matrix(name, table.outputs, table.inputs, sensitive=True)
+        if f"{name}.weight" in self.shapes or width not in (None, self.hidden):
+            return matrix(name, table.outputs, width or self.hidden, sensitive=True)
         return _borrow(table, table.outputs)
 
-    def output(self, name: str) -> Matrix:
+    def output(self, name: str, width: int | None = None) -> Matrix:
         """The head's own output matrix if it has one, and else the target's."""
-        if f"{name}.weight" in self.shapes:
-            return matrix(name, self.outputs, self.hidden, sensitive=True)
+        if f"{name}.weight" in self.shapes or width not in (None, self.hidden):
+            return matrix(name, self.outputs, width or self.hidden, sensitive=True)
         return _borrow(self.target.head, self.outputs, trimmed=OFFSETS in self.shapes)
 
     def final_norm(self) -> Norm:
-        norm = self.target.final_norm
-        weight = Borrowed(f"target.{norm.weight.name}", norm.weight.shape, whole=norm.weight)
-        return replace(norm, weight=weight)
+        return borrowed_norm(self.target.final_norm)
 
-    def taps_after(self, section: Config, key: str) -> tuple[int, ...]:
-        """For a config's list of the target's layers whose outputs are read."""
+    def taps(self, section: Config, key: str, *, at_inputs: bool = False) -> tuple[int, ...]:
+        """For a config's list of the target's layers whose outputs, or inputs, are read."""
         listed, layers = section.values.get(key), len(self.target.blocks)
         if not (isinstance(listed, list) and listed):
             raise section.error(f"'{key}' must be a list of the target's layers")
         ids = section.items(key, int, len(listed))
-        if outside := [layer for layer in ids if not -1 <= layer < layers]:
+        if outside := [layer for layer in ids if not -1 <= layer - at_inputs < layers]:
             raise section.error(
                 f"this head was made for another target: {key} names layer {outside[0]}, and "
                 f"the target's are 0 to {layers - 1}"
             )
-        return tuple(layer + 1 for layer in ids)
+        return tuple(layer + 1 - at_inputs for layer in ids)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Head(ABC):
+class Head(Network):
     kind: ClassVar[str]
-    name: str
     taps: tuple[int, ...]
     """The depths at which it reads the target's residual stream."""
     depth: int
     """The most tokens that it drafts in a row."""
-    head: Matrix
-    blocks: tuple[Block, ...] = ()
     own_columns: int = 0
     """How many follow the target's states in an input row."""
     states_out: int = 0
     hidden: int = field(repr=False)
 
     @property
-    def features(self) -> int:
+    def tapped_columns(self) -> int:
         return len(self.taps) * self.hidden
-
-    @property
-    @abstractmethod
-    def matrices(self) -> list[Matrix]: ...
-
-    @property
-    @abstractmethod
-    def norms(self) -> list[Norm]: ...
-
-    @abstractmethod
-    def logits(self, ops: HeadLowering[V]) -> V: ...
 
     @abstractmethod
     def example(self, tokens: list[int], states: Floats) -> tuple[list[int], Floats]:
         """A pass as its drafter would make it, from a text and the target's states for that."""
 
-    def inputs(self, ops: HeadLowering[V]) -> tuple[V, V]:
+    def inputs(self, ops: Lowering[V]) -> tuple[V, V]:
         """The target's states, and the head's own columns."""
-        width = self.features + self.own_columns
+        width = self.tapped_columns + self.own_columns
         rows = ops.states(width)
-        return ops.columns(rows, 0, self.features), ops.columns(rows, self.features, width)
+        return ops.columns(rows, 0, self.tapped_columns), ops.columns(
+            rows, self.tapped_columns, width
+        )
 
 
 def matrix(
@@ -133,8 +123,16 @@ def matrix(
     return Matrix(name, (Tensor(f"{name}.weight", (outputs, inputs)),), biases, sensitive)
 
 
-def project_residuals(ops: HeadLowering[V], states: V, projection: Matrix) -> V:
+def project_residuals(ops: Lowering[V], states: V, projection: Matrix) -> V:
     return ops.multiply(ops.linear(ops.multiply(states, 1 / _HEADROOM), projection), _HEADROOM)
+
+
+def borrowed(tensor: Tensor) -> Borrowed:
+    return Borrowed(f"target.{tensor.name}", tensor.shape, whole=tensor)
+
+
+def borrowed_norm(norm: Norm) -> Norm:
+    return replace(norm, weight=borrowed(norm.weight))
 
 
 def _borrow(table: Matrix, rows: int, trimmed: bool = False) -> Matrix:

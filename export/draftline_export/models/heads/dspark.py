@@ -10,10 +10,13 @@ import numpy as np
 
 from draftline.arrays import Floats
 from draftline.bundle.head_format import BLOCK, MARKOV, stacked_rows
-from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.checkpoints.config import Config
+from draftline_export.checkpoints.tensors import Derived, Matrix
 from draftline_export.models.families.qwen import Qwen3
-from draftline_export.models.heads.base import Columns, Head, Setting, matrix, project_residuals
-from draftline_export.models.layers import HeadLowering, Norm, V
+from draftline_export.models.heads.base import Head, Setting, matrix, project_residuals
+from draftline_export.models.heads.configs import is_from_speculators
+from draftline_export.models.layers import Lowering, Norm, V
+from draftline_export.models.network import Block
 
 CONFIDENCE = "confidence_head.proj"
 MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1", "markov_head.markov_w2"
@@ -31,28 +34,18 @@ class BlockHead(Head):
     final_norm: Norm
     confidence: Matrix | None
 
-    @property
-    def matrices(self) -> list[Matrix]:
-        inner = [matrix for block in self.blocks for matrix in block.matrices]
-        matrices = [self.embedding, self.projection, *inner, self.confidence, self.head]
-        return list(dict.fromkeys(filter(None, matrices)))
-
-    @property
-    def norms(self) -> list[Norm]:
-        return [self.hidden_norm, self.final_norm, *(n for b in self.blocks for n in b.norms)]
-
-    def context(self, ops: HeadLowering[V], states: V) -> V:
+    def context(self, ops: Lowering[V], states: V) -> V:
         return ops.normalize(project_residuals(ops, states, self.projection), self.hidden_norm)
 
-    def final_states(self, ops: HeadLowering[V], text: V, in_block: V) -> V:
+    def final_states(self, ops: Lowering[V], text: V, in_block: V) -> V:
         """Only the block's rows mean anything. The text's are there for their keys and values."""
         x = ops.embed(self.embedding, 1.0)
         for layer, block in enumerate(self.blocks):
-            own = ops.multiply(ops.normalize(x, block.attention_norm), in_block)
+            own = ops.multiply(ops.normalize(x, block.mixer_norm), in_block)
             x = block.run(ops, x, layer, ops.add(text, own))
         return ops.normalize(x, self.final_norm)
 
-    def logits(self, ops: HeadLowering[V]) -> V:
+    def logits(self, ops: Lowering[V]) -> V:
         states, in_block = self.inputs(ops)
         final = self.final_states(ops, self.context(ops, states), in_block)
         if self.confidence:
@@ -72,15 +65,7 @@ class Markov(Head):
     embedding: Matrix
     confidence: Matrix | None
 
-    @property
-    def matrices(self) -> list[Matrix]:
-        return list(filter(None, (self.embedding, self.confidence, self.head)))
-
-    @property
-    def norms(self) -> list[Norm]:
-        return []
-
-    def logits(self, ops: HeadLowering[V]) -> V:
+    def logits(self, ops: Lowering[V]) -> V:
         x = ops.embed(self.embedding, 1.0)
         if self.confidence:
             ops.emit(ops.linear(x, self.confidence), 1)
@@ -110,25 +95,27 @@ def describe_dspark(setting: Setting) -> list[Head]:
 
 
 def describe_block_head(setting: Setting) -> BlockHead:
-    """DeepSpec states its settings at the top level, and z-lab's DFlash in a section."""
     config, hidden = setting.config, setting.hidden
-    is_z_lab = config.has("dflash_config")
-    section = config.section("dflash_config") if is_z_lab else config
-    if not section.has("mask_token_id"):
-        raise section.error("this is neither DSpark nor DFlash: 'mask_token_id' is missing")
-    config.expect("model_type", "qwen3")
+    if not config.has("mask_token_id"):
+        raise config.error("this is neither DSpark nor DFlash: 'mask_token_id' is missing")
+    if not is_from_speculators(config):  # whose layers are Qwen3's, whatever they are called
+        config.expect("model_type", "qwen3")
     family = Qwen3(config, setting.context)
     family.check()
     blocks = [family.block(i, f"layers.{i}") for i in range(family.layers)]
-    if any(block.attention.window for block in blocks):
+    if any(block.self_attention.attention.window for block in blocks):
         raise config.error("a block head with sliding layers is not supported")
-    size, mask = config.size("block_size"), section.get("mask_token_id", int)
-    depth = size - 1 if is_z_lab else size  # there, the last token's row predicts nothing
+    size, mask = config.size("block_size"), config.get("mask_token_id", int)
+    depth = size if _first_row_predicts(config) else size - 1
     if depth < 1:
         raise config.error("'block_size' leaves no row to predict with")
     if not 0 <= mask < setting.target.embedding.outputs:
-        raise section.error(f"mask_token_id {mask} is not one of the target's tokens")
-    taps, rank = setting.taps_after(section, "target_layer_ids"), config.get("markov_rank", int, 0)
+        raise config.error(f"mask_token_id {mask} is not one of the target's tokens")
+    if is_from_speculators(config):
+        taps = setting.taps(config, "aux_hidden_state_layer_ids", at_inputs=True)
+    else:
+        taps = setting.taps(config, "target_layer_ids")
+    rank = config.get("markov_rank", int, 0)
     own_share = _confidence_shares(setting, rank)[0]
     return BlockHead(
         name="dspark" if rank or own_share else "dflash",
@@ -142,24 +129,46 @@ def describe_block_head(setting: Setting) -> BlockHead:
         embedding=setting.embedding("embed_tokens"),
         projection=matrix("fc", hidden, len(taps) * hidden, sensitive=True),
         hidden_norm=family.norm("hidden_norm"),
-        blocks=tuple(replace(b, attention=replace(b.attention, causal=False)) for b in blocks),
+        blocks=tuple(map(_seeing_all, blocks)),
         final_norm=family.norm("norm"),
         confidence=own_share,
         head=setting.output("lm_head"),
     )
 
 
+def _first_row_predicts(config: Config) -> bool:
+    """That row holds the last token. Each project has its own default."""
+    if config.has("sample_from_anchor"):
+        return config.get("sample_from_anchor", bool)
+    if is_from_speculators(config):
+        methods = config.section("speculators_config").values.get("proposal_methods")
+        first = methods[0] if isinstance(methods, list) and methods else None
+        return Config({"method": first}, config.where).section("method").size(
+            "speculative_tokens"
+        ) == config.size("block_size")
+    return config.get("projector_type", str, "") == "dspark" or not config.has("dflash_config")
+
+
+def _seeing_all(block: Block) -> Block:
+    mixer = block.self_attention
+    return replace(block, mixer=replace(mixer, attention=replace(mixer.attention, causal=False)))
+
+
 def _confidence_shares(setting: Setting, rank: int) -> tuple[Matrix | None, Matrix | None]:
     """The confidence head is linear, so each graph computes the share of its own input."""
     config, hidden = setting.config, setting.hidden
-    if not config.get("enable_confidence_head", bool, False):
+    if not config.get(
+        "enable_confidence_head", bool, config.get("confidence_head_alpha", float, 0) > 0
+    ):
         return None, None
-    with_markov = config.get("confidence_head_with_markov", bool) and rank > 0
+    with_markov = config.get("confidence_head_with_markov", bool, False) and rank > 0
     whole = matrix(CONFIDENCE, 1, hidden + rank * with_markov, bias=True, sensitive=True)
 
     def share(start: int, width: int) -> Matrix:
         name = f"{CONFIDENCE}.from.{start}"
-        part = Columns(name, (1, width), whole=whole.parts[0], start=start)
+        part = Derived(
+            name, (1, width), wholes=whole.parts, derive=lambda w: w[:, start : start + width]
+        )
         return Matrix(name, (part,), () if start else whole.biases, sensitive=True)
 
     return share(0, hidden), share(hidden, rank) if with_markov else None

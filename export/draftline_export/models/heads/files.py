@@ -5,32 +5,52 @@ from tempfile import TemporaryDirectory
 
 from draftline.errors import ExportError, needs_extra
 from draftline_export.checkpoints.checkpoint import Checkpoint
-from draftline_export.checkpoints.shards import INDEX, SINGLE_FILE
+from draftline_export.checkpoints.shards import (
+    INDEX,
+    SINGLE_FILE,
+    list_shards,
+    read_weight_map,
+    shards_in,
+)
 from draftline_export.checkpoints.sources import Source
 
-_FILES = ("medusa_lm_head.safetensors", SINGLE_FILE, "medusa_lm_head.pt", "pytorch_model.bin")
+_PICKLES_INDEX = "pytorch_model.bin.index.json"
+_FILES = (
+    "medusa_lm_head.safetensors",
+    SINGLE_FILE,
+    "medusa_lm_head.pt",
+    "pytorch_model.bin",
+    _PICKLES_INDEX,
+)
 _SAFE_TORCH = (2, 6)  # before it, weights_only could be made to run code (CVE-2025-32434)
 
 
-def find_weights(source: Source) -> str | None:
-    """The one file that holds them, or None where an index lists several."""
+def find_weights(source: Source) -> list[str]:
     if (source.folder / INDEX).is_file():
-        return None
+        return list_shards(source)
     at_hand = [name for name in _FILES if (source.folder / name).is_file()]  # works offline
-    if name := next(filter(source.has, at_hand or _FILES), None):
-        return name
-    raise ExportError(f"{source.name} has no weights: none of {', '.join(_FILES)}")
+    name = next(filter(source.has, at_hand or _FILES), None)
+    if name is None:
+        raise ExportError(f"{source.name} has no weights: none of {', '.join(_FILES)}")
+    if name != _PICKLES_INDEX:
+        return [name]
+    source.fetch([name])
+    return shards_in(source, read_weight_map(source, name), ".bin")
 
 
 class HeadCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
-        name = find_weights(source)
-        source.fetch([name] if name else [])
-        path = source.require(name) if name else None
-        if path and path.suffix != ".safetensors":
+        source.fetch(names := find_weights(source))
+        paths = [source.require(name) for name in names]
+        if paths[0].suffix != ".safetensors":
             self._scratch = TemporaryDirectory(prefix="draftline-")
-            path = _convert_pickle(path, Path(self._scratch.name) / SINGLE_FILE)
-        super().__init__(source, path)
+            scratch = Path(self._scratch.name)
+            paths = [
+                _convert_pickle(path, scratch / f"{n}.safetensors") for n, path in enumerate(paths)
+            ]
+        super().__init__(source, () if (source.folder / INDEX).is_file() else paths)
+        # SpecForge once kept DSpark's own tensors a level down.
+        self._stored = {name.removeprefix("logit_head."): it for name, it in self._stored.items()}
 
 
 def _convert_pickle(path: Path, converted: Path) -> Path:

@@ -8,7 +8,7 @@ from draftline.arrays import Floats
 from draftline.bundle.head_format import PARALLEL, parallel_rows
 from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.models.heads.base import Head, Setting, matrix
-from draftline_export.models.layers import HeadLowering, Norm, V
+from draftline_export.models.layers import Lowering, Norm, V
 
 _WHOLE_MODEL_PREFIX = "medusa_head."
 
@@ -22,15 +22,7 @@ class Medusa(Head):
     outputs: tuple[Matrix, ...]
     """By head."""
 
-    @property
-    def matrices(self) -> list[Matrix]:
-        return list(dict.fromkeys([*(m for head in self.layers for m in head), *self.outputs]))
-
-    @property
-    def norms(self) -> list[Norm]:
-        return [self.target_norm]
-
-    def hidden_states(self, ops: HeadLowering[V], states: V) -> list[V]:
+    def hidden_states(self, ops: Lowering[V], states: V) -> list[V]:
         """What each head's output matrix reads."""
 
         def residual_layer(x: V, layer: Matrix) -> V:
@@ -39,7 +31,7 @@ class Medusa(Head):
         final = ops.normalize(states, self.target_norm)
         return [reduce(residual_layer, layers, final) for layers in self.layers]
 
-    def logits(self, ops: HeadLowering[V]) -> V:
+    def logits(self, ops: Lowering[V]) -> V:
         """Each row is zero for all heads but its own, so a shared matrix is read only once."""
         states, marks = map(ops.wanted_rows, self.inputs(ops))
         by_output: dict[Matrix, list[V]] = {}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.config import Config
-from draftline_export.models.layers import Architecture
+from draftline_export.models.families.qwen4 import STREAMS
+from draftline_export.models.network import Architecture
 
 FINGERPRINT_KEY = "target_fingerprint"
 _NAME_KEYS = ("base_model_name_or_path", "target_model_name_or_path")
@@ -13,15 +14,19 @@ _NAME_KEYS = ("base_model_name_or_path", "target_model_name_or_path")
 
 def fingerprint(target: Architecture, checkpoint: Checkpoint) -> str:
     """Of a few tensors, which tells a model from its fine-tunes at little cost."""
-    last = target.blocks[-1]
-    tensors = (target.final_norm.weight, *last.qkv.parts, *last.down.parts)
+    matrices = target.blocks[-1].matrices
+    tensors = (target.final_norm.weight, *matrices[0].parts, *matrices[-1].parts)
     return hashlib.sha256(b"".join(checkpoint.read(t).tobytes() for t in tensors)).hexdigest()[:16]
 
 
 def check_config(config: Config, target: Architecture, target_name: str) -> None:
+    if STREAMS in target.features:
+        raise config.error(f"no head can read {target_name}, which has {STREAMS}")
+    width_key = next(
+        filter(config.has, ("backbone_hidden_size", "target_hidden_size")), "hidden_size"
+    )
     sizes = {
-        "hidden_size": target.embedding.inputs,
-        "target_hidden_size": target.embedding.inputs,
+        width_key: target.embedding.inputs,
         "vocab_size": target.head.outputs,
         "num_target_layers": len(target.blocks),
     }

@@ -11,12 +11,16 @@ import numpy as np
 from draftline.arrays import Floats
 from draftline.bundle.head_format import RECURRENT, stacked_rows
 from draftline_export.checkpoints.tensors import Matrix
-from draftline_export.models.families.llama import Llama
+from draftline_export.models.families import family_of, text_config
+from draftline_export.models.families.llama import SLIDING, Llama
 from draftline_export.models.families.qwen import MiMo, Qwen3
+from draftline_export.models.families.qwen3_5 import Qwen35
 from draftline_export.models.heads.base import Head, Setting, matrix, project_residuals
-from draftline_export.models.layers import HeadLowering, Norm, V
+from draftline_export.models.heads.configs import is_from_speculators
+from draftline_export.models.layers import Lowering, Norm, V
 
 MTP_PREFIX = "model.mtp_layers.0"
+QWEN_MTP = "mtp.fc.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,64 +29,98 @@ class Recurrent(Head):
     embedding: Matrix
     projection: Matrix
     hidden_norm: Norm
-    final_norm: Norm
-
-    @property
-    def matrices(self) -> list[Matrix]:
-        matrices = [self.embedding, self.projection, *self.blocks[0].matrices, self.head]
-        return list(dict.fromkeys(matrices))
-
-    @property
-    def norms(self) -> list[Norm]:
-        return [self.hidden_norm, self.final_norm, *self.blocks[0].norms]
 
     @abstractmethod
-    def step(self, ops: HeadLowering[V], states: V, own: V) -> tuple[V, V]:
+    def step(self, ops: Lowering[V], states: V, own: V) -> tuple[V, V]:
         """What the output matrix reads, and the state for the next step."""
 
-    def logits(self, ops: HeadLowering[V]) -> V:
+    def logits(self, ops: Lowering[V]) -> V:
         final, state = self.step(ops, *self.inputs(ops))
-        ops.emit(state, self.hidden)
+        ops.emit(state, self.states_out)
         return ops.linear(ops.wanted_rows(final), self.head)
 
     def example(self, tokens: list[int], states: Floats) -> tuple[list[int], Floats]:
-        return tokens[1:], stacked_rows(states[:-1], np.empty((0, self.hidden), np.float32))
+        return tokens[1:], stacked_rows(states[:-1], np.empty((0, self.own_columns), np.float32))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mtp(Recurrent):
     token_norm: Norm
+    final_norm: Norm
     target_norm: Norm | None
+    token_first: bool = False
 
-    @property
-    def norms(self) -> list[Norm]:
-        return [*super().norms, *filter(None, (self.token_norm, self.target_norm))]
-
-    def step(self, ops: HeadLowering[V], states: V, own: V) -> tuple[V, V]:
+    def step(self, ops: Lowering[V], states: V, own: V) -> tuple[V, V]:
         if self.target_norm:
             states = ops.normalize(states, self.target_norm)
         state = ops.normalize(ops.add(states, own), self.hidden_norm)
         token = ops.normalize(ops.embed(self.embedding, 1.0), self.token_norm)
         # Joining one part is what turns a GPU's float16 product into a float32 residual.
-        x = ops.join(ops.linear(ops.join(state, token), self.projection))
+        both = ops.join(token, state) if self.token_first else ops.join(state, token)
+        x = ops.join(ops.linear(both, self.projection))
         final = ops.normalize(self.blocks[0].run(ops, x, 0), self.final_norm)
         return final, final
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3(Recurrent):
-    def step(self, ops: HeadLowering[V], states: V, own: V) -> tuple[V, V]:
+    final_norm: Norm | None
+    tap_norms: tuple[Norm, ...] = ()
+    """Each for an equal share of the target's states."""
+    normalizes_residual: bool = False
+    normalizes_state: bool = False
+
+    def step(self, ops: Lowering[V], states: V, own: V) -> tuple[V, V]:
         block = self.blocks[0]
+        if self.tap_norms:
+            width = self.tapped_columns // len(self.tap_norms)
+            shares = (
+                ops.columns(states, at, at + width) for at in range(0, self.tapped_columns, width)
+            )
+            states = ops.join(*map(ops.normalize, shares, self.tap_norms))
         x = ops.add(project_residuals(ops, states, self.projection), own)
-        token = ops.normalize(ops.embed(self.embedding, 1.0), block.attention_norm)
-        x = block.run(ops, x, 0, ops.join(token, ops.normalize(x, self.hidden_norm)))
-        return ops.normalize(x, self.final_norm), x
+        token = ops.normalize(ops.embed(self.embedding, 1.0), block.mixer_norm)
+        state = ops.normalize(x, self.hidden_norm)
+        x = block.run(ops, state if self.normalizes_residual else x, 0, ops.join(token, state))
+        final = ops.normalize(x, self.final_norm)
+        return final, final if self.normalizes_state else x
 
 
-def describe_mtp(setting: Setting) -> tuple[Mtp]:
+def describe_qwen_mtp(setting: Setting) -> tuple[Mtp]:
+    config, hidden = setting.config, setting.hidden
+    kind = family_of(config)
+    if not (kind and issubclass(kind, Qwen35)):
+        raise config.error(f"these weights hold '{QWEN_MTP}', and this is not a config of Qwen3.5")
+    family = kind(text_config(config), setting.context)
+    family.check()
+    family.config.expect("mtp_use_dedicated_embeddings", False)
+    targets_tables = replace(setting, shapes={})  # so that a tied one is stored once
+    mtp = Mtp(
+        name="mtp",
+        hidden=hidden,
+        taps=(len(setting.target.blocks),),
+        depth=setting.max_draft,
+        own_columns=hidden,
+        states_out=hidden,
+        target_norm=setting.final_norm(),
+        token_first=True,
+        embedding=targets_tables.embedding(""),
+        hidden_norm=family.norm("mtp.pre_fc_norm_hidden"),
+        token_norm=family.norm("mtp.pre_fc_norm_embedding"),
+        projection=matrix("mtp.fc", hidden, 2 * hidden),
+        blocks=(family.block(family.layers, "mtp.layers.0"),),
+        final_norm=family.norm("mtp.norm"),
+        head=targets_tables.output(""),
+    )
+    return (mtp,)
+
+
+def describe_mimo_mtp(setting: Setting) -> tuple[Mtp]:
     config, hidden = setting.config, setting.hidden
     if f"{MTP_PREFIX}.input_proj.weight" not in setting.shapes:
-        raise config.error(f"these weights hold no MTP module in MiMo's layout, as '{MTP_PREFIX}'")
+        raise config.error(
+            f"these weights hold no MTP module: neither '{MTP_PREFIX}' nor '{QWEN_MTP}'"
+        )
     family = MiMo(config, setting.context)
     family.check()
     normalized = config.get("normalized_hidden_state", bool, False)
@@ -111,26 +149,39 @@ def describe_eagle3(setting: Setting) -> tuple[Eagle3]:
     if f"{layer}.hidden_norm.weight" not in shapes:
         raise config.error("these weights are not EAGLE-3's: they lack 'midlayer.hidden_norm'")
     config.expect("num_hidden_layers", 1)
-    config.expect("norm_before_residual", False)
     config.expect("draft_vocab_size", setting.outputs)
     normalizes_heads = f"{layer}.self_attn.q_norm.weight" in shapes
-    family = (Qwen3 if normalizes_heads else Llama)(config, setting.context)
+    family = (Qwen3 if normalizes_heads else Llama)(config.without("layer_types"), setting.context)
     family.check()
-    block, taps = family.block(0, layer), _eagle3_taps(setting)
-    doubled = tuple(replace(part, shape=(part.shape[0], 2 * hidden)) for part in block.qkv.parts)
+    block, taps, width = family.block(0, layer), _eagle3_taps(setting), family.hidden
+    mixer, slides = block.self_attention, config.listed("layer_types", str) == [SLIDING]
+    doubled = tuple(replace(part, shape=(part.shape[0], 2 * width)) for part in mixer.qkv.parts)
+    attention = replace(mixer.attention, window=config.size("sliding_window") if slides else None)
+    mixer = replace(mixer, qkv=replace(mixer.qkv, parts=doubled), attention=attention)
+    tap_norms = []
+    if config.get("norm_before_fc", bool, False):
+        tap_norms = [family.norm("input_norm", len(taps) * hidden)]
+    elif config.get("fc_norm", bool, False):
+        tap_norms = [family.norm(f"fc_norm.{index}", hidden) for index in range(len(taps))]
+    # To speculators this key means the state for the next step, and to SpecForge the logits' input.
+    of_state = is_from_speculators(config)
+    normalized = config.get("norm_output", bool, not of_state)
     eagle = Eagle3(
         name="eagle3",
         hidden=hidden,
         taps=taps,
         depth=setting.max_draft,
-        own_columns=hidden,
-        states_out=hidden,
-        embedding=setting.embedding("embed_tokens"),
+        own_columns=width,
+        states_out=width,
+        embedding=setting.embedding("embed_tokens", width),
         hidden_norm=family.norm(f"{layer}.hidden_norm"),
-        projection=matrix("fc", hidden, len(taps) * hidden, sensitive=True),
-        blocks=(replace(block, qkv=replace(block.qkv, parts=doubled)),),
-        final_norm=family.norm("norm"),
-        head=setting.output("lm_head"),
+        projection=matrix("fc", width, len(taps) * hidden, sensitive=True),
+        blocks=(replace(block, mixer=mixer),),
+        final_norm=family.norm("norm") if of_state or normalized else None,
+        head=setting.output("lm_head", width),
+        tap_norms=tuple(tap_norms),
+        normalizes_residual=config.get("norm_before_residual", bool, False),
+        normalizes_state=of_state and normalized,
     )
     return (eagle,)
 
@@ -140,9 +191,11 @@ def _eagle3_taps(setting: Setting) -> tuple[int, ...]:
     section = config.section("eagle_config")
     section.expect("use_aux_hidden_state", True)
     if config.has("target_layer_ids"):
-        return setting.taps_after(config, "target_layer_ids")
+        return setting.taps(config, "target_layer_ids")
     if section.has("eagle_aux_hidden_state_layer_ids"):
-        return setting.taps_after(section, "eagle_aux_hidden_state_layer_ids")
+        return setting.taps(section, "eagle_aux_hidden_state_layer_ids")
+    if config.has("eagle_aux_hidden_state_layer_ids"):
+        return setting.taps(config, "eagle_aux_hidden_state_layer_ids", at_inputs=True)
     taps = sorted({2, layers // 2, layers - 3})
     if layers < 7:
         raise config.error(

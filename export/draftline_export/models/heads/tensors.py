@@ -7,14 +7,15 @@ import numpy as np
 
 from draftline.arrays import Floats, Ids
 from draftline.errors import ExportError
-from draftline_export.checkpoints.checkpoint import Checkpoint, TensorReader
+from draftline_export.checkpoints.checkpoint import NEVER_READ, Checkpoint, TensorReader
 from draftline_export.checkpoints.tensors import Tensor
-from draftline_export.models.heads.base import OFFSETS, Borrowed, Columns
+from draftline_export.models.heads.base import OFFSETS, ORDERING, Borrowed, Reordered
 
-# The inverse of the offsets, rotation tables, Medusa's heads beyond max_draft, and, in a
-# checkpoint that holds a whole model, everything but the first MTP module.
+# The inverse of the offsets, Medusa's heads beyond max_draft, a norm that a config may turn off,
+# the parts of a target that speculators trains with, and MTP modules after the first.
 _SPARE = re.compile(
-    r"d2t|t2d|.*rotary_emb.*|(medusa_head\.)?\d+\..*|lm_head.*|model\.(?!mtp_layers\.0\.).*"
+    rf"{NEVER_READ}|{OFFSETS}|{ORDERING}|t2d|(medusa_head\.)?\d+\..*|lm_head.*|norm\.weight|verifier_.*"
+    r"|model\.(?!mtp_layers\.0\.).*|mtp\.layers\.[1-9].*"
 )
 
 
@@ -27,8 +28,8 @@ class HeadTensors(TensorReader):
         """The token of each logit, where they are not all the target's in order."""
 
     def check_holds(self, tensors: Sequence[Tensor]) -> None:
-        own = [t.whole if isinstance(t, Columns) else t for t in tensors]
-        own = [tensor for tensor in own if not isinstance(tensor, Borrowed)]
+        own = [t.whole if isinstance(t, Reordered) else t for t in tensors]
+        own = list(self._own.as_stored([t for t in own if not isinstance(t, Borrowed)]))
         shapes = self._own.shapes
         for tensor in own:
             if shapes.get(tensor.name, tensor.shape) != tensor.shape:
@@ -43,26 +44,27 @@ class HeadTensors(TensorReader):
                     f"{self._name} holds '{name}', which belongs to a variant that is not supported"
                 )
 
-    def pieces(self, tensor: Tensor) -> Iterator[Floats]:
-        if isinstance(tensor, Columns):
-            yield self._own.read(tensor.whole)[:, tensor.start : tensor.start + tensor.shape[1]]
+    def stored_pieces(self, tensor: Tensor) -> Iterator[Floats]:
+        if isinstance(tensor, Reordered) and self.vocabulary is not None:
+            yield self._own.rows(self.vocabulary, tensor.whole)
         elif not isinstance(tensor, Borrowed):
-            yield from self._own.pieces(tensor)
+            yield from self._own.pieces(tensor.whole if isinstance(tensor, Reordered) else tensor)
         elif tensor.trimmed and self.vocabulary is not None:
             yield self._target.rows(self.vocabulary, tensor.whole)
         else:
             yield from self._target.pieces(tensor.whole)
 
     def _read_vocabulary(self, vocab_size: int) -> Ids | None:
-        if OFFSETS not in self._own.shapes:
+        if not (name := next((n for n in (OFFSETS, ORDERING) if n in self._own.shapes), None)):
             return None
-        offsets = self._own.read_ids(OFFSETS)
-        ids = offsets + np.arange(len(offsets))
+        ids = self._own.read_ids(name)
+        if name == OFFSETS:
+            ids += np.arange(len(ids))
         if not (len(ids) and ids.min() >= 0 and ids.max() < vocab_size):
             raise ExportError(
                 f"{self._name} was made for another target: its draft vocabulary names tokens "
                 f"outside the target's {vocab_size}"
             )
         if len(np.unique(ids)) < len(ids):
-            raise ExportError(f"{self._name}: '{OFFSETS}' names a token twice")
-        return ids if len(ids) < vocab_size or offsets.any() else None
+            raise ExportError(f"{self._name}: '{name}' names a token twice")
+        return None if np.array_equal(ids, np.arange(vocab_size)) else ids

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
+from draftline_export.models.branches import SelfAttention
 from draftline_export.models.heads.dspark import (
     CONFIDENCE,
     MARKOV_IN,
     MARKOV_OUT,
     describe_block_head,
 )
-from draftline_export.models.layers import Block
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
 from draftline_export.training.lowering import TorchLowering, bias_name
@@ -109,8 +109,8 @@ class DsparkMethod(HeadMethod):
         context = head.context(text, batch.states * self._state_scales)
 
         def memory(layer: int, keys: Array, values: Array) -> tuple[Array, Array]:
-            block = head.blocks[layer]
-            _, *earlier = text.split_heads(text.linear(context, block.qkv), block.attention)
+            mixer = head.blocks[layer].self_attention
+            _, *earlier = text.split_heads(text.linear(context, mixer.qkv), mixer.attention)
             return torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
 
         starts = anchors.repeat_interleave(head.size, 1)
@@ -137,7 +137,7 @@ class DsparkMethod(HeadMethod):
             states = batch.states[:, :-1] * self._state_scales
             return torch.cat([states, self._embed(batch.tokens[:, 1:])], -1)
 
-        of_states, of_token = self.fit_next_state(inputs).split([head.features, hidden], 1)
+        of_states, of_token = self.fit_next_state(inputs).split([head.tapped_columns, hidden], 1)
         self.add(head.projection.name, of_states)
         directions = torch.linalg.svd(of_token).U[:, :rank]
         self.add("markov.out", directions)
@@ -146,16 +146,16 @@ class DsparkMethod(HeadMethod):
         self.add("markov.in", torch.zeros(rank, 2 * hidden))
         self.weights[head.final_norm.weight.name].data *= _FIRST_SHARE
         (block,) = head.blocks
-        self._copy_the_row_before(block)
+        self._copy_the_row_before(block.self_attention)
         # The later rows start at the usual state, rather than at a copy of a mask's embedding.
-        self.weights[block.attention_norm.weight.name].data *= _FIRST_SCALE
+        self.weights[block.mixer_norm.weight.name].data *= _FIRST_SCALE
         usual = self.normalize(self.materials.corpus.answers[0].states[:, -hidden:]).mean(0)
-        self.add(bias_name(block.output), usual)
+        self.add(bias_name(block.mixer.output), usual)
 
-    def _copy_the_row_before(self, block: Block) -> None:
+    def _copy_the_row_before(self, mixer: SelfAttention) -> None:
         """A block reaches the target's states only by attention, and would take many steps to find
         the last one. Biases on the fast rotations make a query match the key one place back."""
-        attention, weights = block.attention, self.weights
+        attention, weights = mixer.attention, self.weights
         assert attention.rope and attention.query_norm and attention.key_norm
         width, half = attention.heads * attention.head_dim, attention.head_dim // 2
         angles = torch.tensor(attention.rope.frequencies[:_NEAR_FREQUENCIES])
@@ -165,10 +165,10 @@ class DsparkMethod(HeadMethod):
             angles.cos(),
             angles.sin(),
         )
-        self.add(bias_name(block.qkv), bias.flatten() * (attention.head_dim / len(angles)) ** 0.5)
+        self.add(bias_name(mixer.qkv), bias.flatten() * (attention.head_dim / len(angles)) ** 0.5)
         copy = torch.eye(width, self.hidden)
-        faint = _FIRST_SCALE * weights[block.qkv.name][: 2 * width].cpu()
-        self.add(block.qkv.name, torch.cat([faint, copy]))
-        self.add(block.output.name, copy.T)
+        faint = _FIRST_SCALE * weights[mixer.qkv.name][: 2 * width].cpu()
+        self.add(mixer.qkv.name, torch.cat([faint, copy]))
+        self.add(mixer.output.name, copy.T)
         for norm in (attention.query_norm, attention.key_norm):
             weights[norm.weight.name].data *= _FIRST_SHARPNESS

@@ -54,13 +54,13 @@ class HeadMethod:
 
     def layer_config(self, layers: int) -> dict[str, Any]:
         """Layers as wide as the target's, with keys and values for every attention head."""
-        block = self.target.blocks[0]
+        attention = self.target.attentions[0]
         return {
             "num_hidden_layers": layers,
-            "num_attention_heads": block.attention.heads,
-            "num_key_value_heads": block.attention.heads,
-            "head_dim": block.attention.head_dim,
-            "intermediate_size": block.down.inputs,
+            "num_attention_heads": attention.heads,
+            "num_key_value_heads": attention.heads,
+            "head_dim": attention.head_dim,
+            "intermediate_size": self.target.blocks[0].dense.down.inputs,
             "max_position_embeddings": self.target.max_positions,
             "rope_theta": 10000.0,
         }
@@ -76,7 +76,7 @@ class HeadMethod:
     def initialize(self, head: Head) -> None:
         """Random matrices, and blocks that add nothing yet. What it borrows stays frozen."""
         checkpoint, gains = self.materials.target.checkpoint, {n.weight.name for n in head.norms}
-        silent = {matrix.name for block in head.blocks for matrix in (block.output, block.down)}
+        silent = {m.name for block in head.blocks for m in (block.mixer.output, block.dense.down)}
         for name, parts in stacks(head):
             part, shape = parts[0], (sum(p.shape[0] for p in parts), *parts[0].shape[1:])
             if isinstance(part, Borrowed):

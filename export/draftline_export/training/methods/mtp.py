@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from draftline_export.models.heads.recurrent import MTP_PREFIX, describe_mtp
+from draftline_export.models.heads.recurrent import MTP_PREFIX, describe_mimo_mtp
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
 from draftline_export.training.lowering import TorchLowering
@@ -24,7 +24,7 @@ class MtpMethod(HeadMethod):
             "model_type": "mimo",
             "normalized_hidden_state": True,
         }
-        (self._head,) = describe_mtp(self.setting(f"{MTP_PREFIX}.input_proj.weight"))
+        (self._head,) = describe_mimo_mtp(self.setting(f"{MTP_PREFIX}.input_proj.weight"))
         self.initialize(self._head)
         self.add(self._head.final_norm.weight.name, self.target_gain())
         self.add(self._head.projection.name, self.fit_next_state(self._projected))
