@@ -209,3 +209,14 @@ def test_check_warns_about_a_drafter_that_is_never_right(cli, bundle, tiny_targe
     for checked, warns in ((bundle, False), (useless, True)):
         status, out, _ = cli("check", checked, "--no-source")
         assert status == 0 and "the drafter 'model'" in out and ("warning" in out) == warns
+
+
+def test_check_warns_of_a_drafter_that_is_one_position_off(cli, tiny_bundle, monkeypatch):
+    def repeat(tree, node, drafter, *_, **__):
+        tree.propose(node, drafter, {tree.sequence(node)[-1]: 1.0})
+
+    monkeypatch.setattr("draftline.drafters.model.propose", repeat)
+    status, out, _ = cli("check", tiny_bundle(), "--no-source")
+    assert status == 0 and "were the token before, so it is one position off" in " ".join(
+        out.split()
+    )

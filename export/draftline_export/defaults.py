@@ -16,6 +16,7 @@ _DRAFTS = {
     r"HuggingFaceTB/SmolLM3-3B": "HuggingFaceTB/SmolLM2-135M-Instruct",
     r"ibm-granite/granite-3\.3-2b-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
+_HAS_ASSISTANT = re.compile(r"google/gemma-4-E[24]B-it")
 # The rest is for the caches and for other programs.
 _WEIGHTS_SHARE = 0.6
 
@@ -29,7 +30,8 @@ def known_draft(target: str) -> str | None:
 
 def choose_recipe(target: str, memory: int | None) -> Recipe:
     """In int8 where that fits in `memory`, since it is far closer to the model than int4."""
-    recipe = Recipe(target=target, draft=known_draft(target))
+    assistant = f"{target}-assistant" if _HAS_ASSISTANT.fullmatch(target) else None
+    recipe = Recipe(target=target, draft=known_draft(target), mtp=assistant)
     _, weights = sizes_of(recipe)
     fits = memory is None or weights <= _WEIGHTS_SHARE * memory
     return recipe if fits else replace(recipe, precision="int4")

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from draftline.drafters import one_pass, proposals, recurrent
 from heads import independent, published
 from models.families import turn_into_mimo
 from support.bundles import export
@@ -38,3 +39,18 @@ def head_bundle(tmp_path_factory, sources):
         return export(folder, sources.mimo, precision=precision, device=device, **sources.heads)
 
     return bundle
+
+
+@pytest.fixture
+def proposed(monkeypatch):
+    """Each text and drafted path that a head extends, with its logits and its confidence."""
+    calls = []
+
+    def record(tree, node, drafter, logits, confidence=None):
+        drafts = [step.token for step in node.path()]
+        calls.append((tuple(tree.tokens), drafts, logits.full().copy(), confidence))
+        proposals.propose(tree, node, drafter, logits, confidence=confidence)
+
+    for module in (one_pass, recurrent):
+        monkeypatch.setattr(module, "propose", record)
+    return calls

@@ -12,7 +12,7 @@ TARGET_LAYERS = 8
 THETA, EPSILON = 5000.0, 1e-5
 BLOCK, RANK, MASK, BLOCK_TAPS = 5, 32, 9, [0, 3, 6]
 DRAFT_VOCABULARY = torch.arange(0, VOCAB_SIZE, 2)
-_LAYER = {
+LAYER = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": HIDDEN,
     "intermediate_size": INNER,
@@ -97,15 +97,25 @@ def eagle3(folder):
     tensors = random_tensors(_eagle3_shapes("midlayer", 3, size))
     tensors["d2t"] = DRAFT_VOCABULARY - torch.arange(size)
     tensors["t2d"] = torch.isin(torch.arange(VOCAB_SIZE), DRAFT_VOCABULARY)
-    config = _LAYER | {"model_type": "llama", "num_hidden_layers": 1, "draft_vocab_size": size}
+    config = LAYER | {"model_type": "llama", "num_hidden_layers": 1, "draft_vocab_size": size}
     return save(folder, config, tensors, "pytorch_model.bin")
+
+
+def sharded_eagle3(folder):
+    tensors = eagle3(folder)
+    (folder / "pytorch_model.bin").unlink()
+    files = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        torch.save({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    return tensors
 
 
 def deepspec_eagle3(folder):
     shapes = _eagle3_shapes("layers.0", len(BLOCK_TAPS), VOCAB_SIZE, head_norms=True)
     shapes["embed_tokens.weight"] = (VOCAB_SIZE, HIDDEN)
     config = {"model_type": "qwen3", "num_hidden_layers": 1, "target_layer_ids": BLOCK_TAPS}
-    return save(folder, _LAYER | config, random_tensors(shapes))
+    return save(folder, LAYER | config, random_tensors(shapes))
 
 
 def dspark(folder):
@@ -156,4 +166,4 @@ def _block_shapes():
 
 def _block_config():
     sizes = {"num_hidden_layers": 2, "num_target_layers": TARGET_LAYERS, "block_size": BLOCK}
-    return _LAYER | sizes | {"model_type": "qwen3"}
+    return LAYER | sizes | {"model_type": "qwen3"}

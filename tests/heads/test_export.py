@@ -68,6 +68,11 @@ def test_a_head_for_a_deeper_target_is_refused(refusal, sources, tiny_target, na
         ({"markov_rank": None, "enable_confidence_head": False}, "variant that is not supported"),
         ({"mask_token_id": 320}, "not one of the target's tokens"),
         ({"block_size": None}, "'block_size' is missing"),
+        ({"dflash_config": {"markov_rank": 8}}, "markov_rank is 32, and 8 in dflash_config"),
+        ({"dflash_config": {"projector_type": "domino"}}, "Domino heads are not supported"),
+        ({"architectures": ["DFlash2DraftModel"]}, "DFlash 2 heads are not supported"),
+        ({"architectures": ["LlamaForCausalLMEagle4"]}, "EAGLE-4 heads are not supported"),
+        ({"speculators_model_type": "peagle"}, "P-EAGLE heads are not supported"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(refusal, sources, copy_of, changes, cause):

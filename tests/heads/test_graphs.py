@@ -9,7 +9,6 @@ import pytest
 from draftline.bundle.folder import open_bundle
 from draftline.bundle.head_format import HEAD_NAMES
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.drafters import one_pass, proposals, recurrent
 from gpu.helpers import PARSED_SINCE, compile_with_rtx, loaded_on_cpu
 from heads import independent, published
 from heads.steering import FEW_TOKENS, PROMPT, trees
@@ -23,21 +22,6 @@ BACKENDS = {
     "fused": ("fp16", 1e-3),
     "cuda": ("fp16", 1e-3),
 }
-
-
-@pytest.fixture
-def proposed(monkeypatch):
-    """Each text and drafted path that a head extends, with its logits and its confidence."""
-    calls = []
-
-    def record(tree, node, drafter, logits, confidence=None):
-        drafts = [step.token for step in node.path()]
-        calls.append((tuple(tree.tokens), drafts, logits.full().copy(), confidence))
-        proposals.propose(tree, node, drafter, logits, confidence=confidence)
-
-    for module in (one_pass, recurrent):
-        monkeypatch.setattr(module, "propose", record)
-    return calls
 
 
 @contextmanager
@@ -101,8 +85,9 @@ def test_a_head_follows_slots_edits_and_text_that_it_never_saw(
         ("medusa", lambda f: published.medusa(f, prefix="medusa_head.", file="model.safetensors")),
         ("medusa", lambda f: published.medusa(f, own_outputs=False)),
         ("eagle3", published.deepspec_eagle3),
+        ("eagle3", published.sharded_eagle3),
     ],
-    ids=["two-layers", "whole-model", "shared-output", "deepspec"],
+    ids=["two-layers", "whole-model", "shared-output", "deepspec", "sharded-pickles"],
 )
 def test_the_other_published_layouts_match(name, write, sources, tmp_path, proposed):
     tensors, head = write(tmp_path / "head"), {name: str(tmp_path / "head")}

@@ -173,7 +173,8 @@ ONLY_ON_KERNELS = {
     },
     "qwen3-moe": {"family": "qwen3_moe", **_EXPERTS, "mlp_only_layers": [1]},
     "qwen3.5": {"family": "qwen3_5_text", **_QWEN3_5, "attention_bias": True},
-    "qwen3.5-moe": {"family": "qwen3_5_moe_text", **_QWEN3_5, **_SHARED_EXPERT},
+    # With the usual gain, rounding alone takes it far from itself, in transformers too.
+    "qwen3.5-moe": {"family": "qwen3_5_moe_text", **_QWEN3_5, **_SHARED_EXPERT, "gain": 0.7},
     "qwen4": {"family": "qwen4_text", **_QWEN4, "output_gate_type": "sigmoid"},
     "qwen4-moe": {"family": "qwen4_moe_text", **_QWEN4, **_SHARED_EXPERT, "norm_topk_prob": False},
 }

@@ -153,3 +153,15 @@ def test_longrope_stays_on_short_factors_unless_asked_for_a_long_context(tmp_pat
     logits = bundle_logits(long)
     assert_close(logits, transformers_logits(source, TOKENS))
     assert_close(logits[:50], load_source_model(str(source), None, 512)(TOKENS[:50]))
+
+
+def test_yarns_attn_factor_scales_the_magnitude(family_pair, tmp_path):
+    ours, theirs = (shutil.copytree(family_pair("qwen3")[0], tmp_path / name) for name in "ab")
+    rope = FAMILIES["qwen3"]["rope_parameters"]
+    edit_json(
+        ours / "config.json", rope_parameters=rope | {"attn_factor": 1 / (1 + 0.1 * np.log(4))}
+    )
+    edit_json(theirs / "config.json", rope_parameters=rope | {"attention_factor": 1.0})
+    expected = transformers_logits(theirs, TOKENS)
+    assert_close(bundle_logits(export(tmp_path / "bundle", ours, precision="fp32")), expected)
+    assert_close(load_source_model(str(ours), None)(TOKENS), expected)

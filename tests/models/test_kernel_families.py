@@ -1,21 +1,30 @@
 """The families that have no graph on stock operators: experts, recurrent layers, shared caches."""
 
+import shutil
+from copy import deepcopy
+
 import numpy as np
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.reference import log_softmax, mean_kl
 from draftline.cli.findings import check_references
+from draftline.errors import DeviceError, ExportError
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.sources import Source
 from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.models.families import describe
+from draftline_export.models.source_model import load_source_model
 from heads.steering import trees
-from models.families import TOKENS, WITHOUT_STOCK_GRAPH, assert_close, bundle_logits
+from models.families import TOKENS, WITHOUT_STOCK_GRAPH, assert_close, bundle_logits, edit_tensors
 from models.test_families import PROMPTS, speculative_ids
 from support.bundles import export, open_parts
-from support.tiny import transformers_logits
+from support.tiny import LLAMA, edit_json, transformers_logits, write_checkpoint
 
+WEIGHTS = "model.safetensors"
 each_family = pytest.mark.parametrize("name", WITHOUT_STOCK_GRAPH)
 
 
@@ -31,7 +40,7 @@ def test_fp32_gives_transformers_logits_and_greedy_ids(name, family_pair, tmp_pa
     bundle = export(tmp_path / "bundle", target, draft, precision="fp32")
     # The kernels' cache is in float16, which now and then tips a choice between two experts.
     errors = np.abs(bundle_logits(bundle) - expected).max(axis=1) / expected.std()
-    assert np.quantile(errors, 0.97) < 0.02, np.quantile(errors, [0.5, 0.9, 0.97, 1])
+    assert np.quantile(errors, 0.97) < 0.02
 
     loaded = open_parts(bundle, threads=1)
     assert all(finding.passed for finding in check_references(loaded))
@@ -61,3 +70,89 @@ def test_quantized_weights_stay_close_and_exact_in_chains_trees_and_batches(
             PROMPTS * 2, max_tokens=32, drafter="model", draft_length=9
         )
     assert [result.token_ids for result in together] == [*plain, *plain]
+
+
+VISION = {
+    "qwen3.5": ("qwen3_5", {"depth": 1, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 64}),
+    "gemma4": ("gemma4", {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}),
+    "ministral3": (
+        "mistral3",
+        {
+            "num_hidden_layers": 1,
+            "hidden_size": 16,
+            "num_attention_heads": 1,
+            "model_type": "pixtral",
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_a_multimodal_checkpoint_gives_its_text_model(name, tmp_path):
+    text, (family, vision) = deepcopy(LLAMA | WITHOUT_STOCK_GRAPH[name]), VISION[name]
+    text["model_type"] = text.pop("family")
+    source = write_checkpoint(tmp_path, family=family, text_config=text, vision_config=vision)
+    assert_close(described_logits(source), load_source_model(str(source), None)(TOKENS))
+
+
+@pytest.mark.parametrize("name", ["granite-moe", "qwen3.5-moe"])
+def test_experts_may_have_transformers_own_names(name, family_pair, tmp_path):
+    target, _, expected = family_pair(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(target)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert load_file(tmp_path / WEIGHTS).keys() != load_file(target / WEIGHTS).keys()
+    assert_close(described_logits(tmp_path), expected)
+
+
+@pytest.mark.parametrize("block", [None, [16, 32]])
+def test_fp8_weights_are_multiplied_by_their_scales(block, family_pair, tmp_path):
+    rounded, fp8 = (shutil.copytree(family_pair("ministral3")[0], tmp_path / n) for n in "ab")
+    wide, narrow = {}, {}
+    for name, weight in load_file(fp8 / WEIGHTS).items():
+        if name.endswith("proj.weight"):
+            sizes = block or weight.shape
+            scales = (
+                torch.rand([-(-n // size) for n, size in zip(weight.shape, sizes, strict=True)])
+                / 99
+                + 0.01
+            )
+            spread = scales.repeat_interleave(sizes[0], 0).repeat_interleave(sizes[1], 1)
+            spread = spread[: weight.shape[0], : weight.shape[1]]
+            narrow[name] = (weight / spread).to(torch.float8_e4m3fn)
+            narrow[f"{name}_scale_inv"] = scales if block else scales.squeeze()
+            narrow[name.replace("weight", "activation_scale")] = torch.tensor(3.0)
+            wide[name] = narrow[name].float() * spread
+    edit_tensors(rounded, lambda tensors: tensors.update(wide))
+    edit_tensors(fp8, lambda tensors: tensors.update(narrow))
+    edit_json(
+        fp8 / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": block}
+    )
+    expected = transformers_logits(rounded, TOKENS)
+    assert_close(bundle_logits(export(tmp_path / "bundle", fp8, precision="fp32")), expected, 0.02)
+    assert_close(load_source_model(str(fp8), None)(TOKENS), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "flags", "cause"),
+    [
+        ("qwen3-moe", {}, {"device": "tensorrt"}, "has experts.*export it with --device cpu"),
+        ("lfm2", {}, {"device": "cuda"}, "has recurrent layers.*with --device cuda"),
+        ("qwen3-moe", {"num_experts_per_tok": 7}, {}, "7 of only 6 experts"),
+        ("qwen3.5", {"linear_value_head_dim": 40}, {}, "values in steps of 32"),
+        ("gemma4", {"num_kv_shared_layers": 3}, {}, "leaves layer 1 no cache"),
+        ("qwen4", {"indexer_budget": 64}, {"max_context": 65}, "above the target's 64 positions"),
+        ("qwen4-moe", {"ple_layer_ids": [1]}, {}, "ple_layer_ids"),
+    ],
+)
+def test_what_cant_run_is_refused_by_name(name, changes, flags, cause, family_pair, tmp_path):
+    source = shutil.copytree(family_pair(name)[0], tmp_path / "source")
+    edit_json(source / "config.json", **changes)
+    with pytest.raises(ExportError, match=cause):
+        export(tmp_path / "bundle", source, **flags)
+
+
+def test_without_the_kernels_the_error_says_why(family_pair, tmp_path, monkeypatch):
+    bundle = export(tmp_path / "bundle", family_pair("lfm2")[0])
+    monkeypatch.setenv("DRAFTLINE_KERNELS", "stock")
+    with pytest.raises(DeviceError, match="lfm2 runs only on Draftline's kernels"):
+        open_parts(bundle)

@@ -48,7 +48,15 @@ def make_tokenizer():
 
 
 def write_checkpoint(
-    folder, *, family="llama", seed=0, noise=0.0, dtype=torch.float32, shard="1GB", **overrides
+    folder,
+    *,
+    family="llama",
+    seed=0,
+    noise=0.0,
+    gain=1.2,
+    dtype=torch.float32,
+    shard="1GB",
+    **overrides,
 ):
     """Weights are large enough that a wrong rotation or mask shows. The same seed with a little
     `noise` gives a draft that is often right, and sometimes wrong."""
@@ -63,10 +71,12 @@ def write_checkpoint(
             if "norm" in name or name.endswith(("scalar", "scale")):
                 parameter.add_(0.2 * values)
             else:
-                gain = 3 if "lm_head" in name or "embed" in name else 1.2
-                parameter.copy_(values * gain * parameter.shape[-1] ** -0.5)
+                size = 3 if "lm_head" in name or "embed" in name else gain
+                parameter.copy_(values * size * parameter.shape[-1] ** -0.5)
             if "q_norm" in name and family.startswith("gemma4"):
                 parameter.mul_(0.25)  # nothing else scales its scores
+            if ".post_" in name and family == "lfm3":
+                parameter.mul_(0.3).sub_(0.8)  # or each cubic convolution triples every rounding
             if "A_log" in name:
                 parameter.sub_(3)  # a state outlasts many tokens
             if "lm_head" in name:

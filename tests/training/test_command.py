@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -92,6 +93,17 @@ def test_a_worse_drafter_leaves_the_bundle_alone(train, bundle, monkeypatch):
     status, out, _ = train("distill")
     assert status == 0 and "unchanged" in out
     assert contents(bundle) == before
+
+
+@pytest.mark.parametrize("after", [0.9, 1.1])
+def test_auto_takes_a_new_head_only_if_that_made_it_faster(train, bundle, monkeypatch, after):
+    evaluate, speedups = job.evaluate, iter([1.0, after])
+    monkeypatch.setattr(job, "evaluate", lambda *a: replace(evaluate(*a), speedup=next(speedups)))
+    assert ("only --drafter medusa uses it" in train("medusa")[1]) == (after < 1)
+    with draftline.load(bundle) as pipeline:
+        assert_decodes(pipeline, "medusa")
+        drafted = pipeline.generate(STORY, max_tokens=20, draft_length=8).stats.drafted_by_drafter
+    assert ("medusa" in drafted) == (after > 1)
 
 
 def test_an_interrupted_job_resumes_where_it_was(train, bundle, monkeypatch):

@@ -57,6 +57,15 @@ def build_candidate(
     return Bundle(folder, manifest)
 
 
+def leave_out_of_auto(candidate: Bundle, role: str) -> None:
+    models = dict(candidate.manifest.models)
+    if head := models[role].head:
+        models[role] = replace(models[role], head=replace(head, in_auto=False))
+    (candidate.folder / MANIFEST_NAME).write_text(
+        replace(candidate.manifest, models=models).to_json()
+    )
+
+
 def _link_or_copy(source: Path, destination: Path) -> None:
     try:
         os.link(source, destination)

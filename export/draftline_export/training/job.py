@@ -18,7 +18,7 @@ from draftline.errors import TrainingError
 from draftline.planning.drafting import Clock
 from draftline_export.models.heads.pairing import fingerprint
 from draftline_export.output.staging import staged_folder
-from draftline_export.training.candidate import build_candidate
+from draftline_export.training.candidate import build_candidate, leave_out_of_auto
 from draftline_export.training.compute import choose_compute
 from draftline_export.training.corpus import Corpus
 from draftline_export.training.evaluation import Evaluation, evaluate
@@ -50,6 +50,7 @@ class Outcome:
     before: Evaluation
     after: Evaluation
     added: bool
+    in_auto: bool
     checkpoint: Path
     answers: int
     answer_tokens: int
@@ -116,7 +117,13 @@ class TrainingJob:
         _release_memory()
         candidate = build_candidate(self._bundle, request.role, checkpoint, self._target, staging)
         after = self._evaluate("after", candidate, before.prompts)
+        # Even an idle drafter costs the passes that try it. One that it replaces cost as much.
+        old = self._bundle.manifest.models.get(request.role)
+        in_auto = after.speedup > before.speedup or bool(old and (not old.head or old.head.in_auto))
+        if not in_auto:
+            leave_out_of_auto(candidate, request.role)
         return Outcome(
+            in_auto=in_auto,
             before=before,
             after=after,
             added=(after.tokens_per_round or 0) > (before.tokens_per_round or 0),

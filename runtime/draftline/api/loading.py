@@ -109,6 +109,8 @@ def load_parts(
             bundle.read_checked(name)
     backends, device = open_backends(bundle, settings), choose_device(bundle, settings.device)
     engine = Engine(backends["target"], create_drafters(bundle, backends))
+    heads = {role: model.head for role, model in bundle.manifest.models.items() if model.head}
+    engine.speculations.only_by_name = {role for role, head in heads.items() if not head.in_auto}
     vocabulary = Vocabulary(tokenizer.source, backends["target"].vocab_size, tokenizer.end_tokens)
     pipeline = Pipeline(tokenizer, engine, backends, vocabulary)
     return Loaded(bundle, tokenizer, backends, engine, pipeline, vocabulary, device)

@@ -45,6 +45,8 @@ class HeadInfo:
     mask_token: int = 0
     vocabulary: str | None = None
     """The file that gives each logit's token."""
+    in_auto: bool = True
+    """Otherwise only a request that names it drafts with it."""
 
 
 @dataclass(frozen=True)

@@ -89,15 +89,23 @@ def check_speculation(loaded: Loaded) -> Iterator[Finding]:
 
 def check_drafters(loaded: Loaded) -> Iterator[Finding]:
     """A misread head leaves the text right, so only its acceptance shows the fault."""
-    prompts = [_encode(loaded, text) for text in _PROMPTS]
     for name in loaded.pipeline.drafters:
-        results = loaded.pipeline.generate_many(
-            prompts, drafter=name, draft_length=1, max_tokens=32
+        guesses = _first_guesses(loaded, name)
+        right, late, early = (
+            sum(text[at + shift : at + shift + 1] == [token] for text, at, token in guesses)
+            for shift in (0, -1, 1)
         )
-        drafted = sum(result.stats.drafted for result in results)
-        accepted = sum(result.stats.accepted for result in results)
-        detail = f"{accepted} of {drafted} first drafts were accepted"
-        if name != "lookup" and accepted < _LEAST_ACCEPTANCE * drafted:
+        detail, least = (
+            f"{right} of {len(guesses)} first drafts were accepted",
+            _LEAST_ACCEPTANCE * len(guesses),
+        )
+        if name != "lookup" and max(late, early) > max(right, least):
+            detail += (
+                f"; warning: {max(late, early)} were the token "
+                f"{'after' if early > late else 'before'}, "
+                "so it is one position off; check a block head's sample_from_anchor"
+            )
+        elif name != "lookup" and right < least:
             detail += "; warning: so few suggest that it was made for another target, or misread"
         yield Finding(f"the drafter '{name}'", True, detail)
 
@@ -117,6 +125,21 @@ def check_source(loaded: Loaded, source_logits: Callable[[list[int]], Floats]) -
     distance = Distance(kl / positions, agreed / positions, positions)
     precision = loaded.bundle.manifest.models["target"].precision
     return _judge("target against transformers, on generated text", distance, precision)
+
+
+def _first_guesses(loaded: Loaded, drafter: str) -> list[tuple[list[int], int, int]]:
+    """Each round's text, as it finally was, the position that it drafted for, and the draft."""
+    guesses: list[tuple[list[int], int, int]] = []
+    earlier = loaded.engine.on_drafts
+    loaded.engine.on_drafts = lambda drafts: guesses.extend(
+        (draft.tree.tokens, len(draft.tree.tokens), node.token)
+        for draft in drafts
+        for node in draft.nodes
+    )
+    prompts = [_encode(loaded, text) for text in _PROMPTS]
+    loaded.pipeline.generate_many(prompts, drafter=drafter, draft_length=1, max_tokens=32)
+    loaded.engine.on_drafts = earlier
+    return guesses
 
 
 def _parting_gap(

@@ -51,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     Console().print(_compare(outcome, request.drafter))
     if outcome.added:
         print(f"added the drafter '{request.drafter}' to {request.bundle}")
+        if not outcome.in_auto:
+            print(f"'auto' was no faster with it, so only --drafter {request.drafter} uses it")
     else:
         print(f"left {request.bundle} unchanged, since its own '{request.drafter}' is no worse")
     print(f"the checkpoint is in {outcome.checkpoint}, and 'export --{request.role}' takes it")

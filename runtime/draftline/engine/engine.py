@@ -1,6 +1,6 @@
 """The loop. One step is one pass of the target, for every request that runs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -43,6 +43,8 @@ class Engine:
         self._clock = clock
         self.step_began: float | None = None
         """Set by whoever steps it, so that a pass which never ends can be noticed."""
+        self.on_drafts: Callable[[list[Draft]], None] = lambda drafts: None
+        """It sees each step's, before they are verified."""
 
     def step(self) -> None:
         began = self._clock()
@@ -53,6 +55,7 @@ class Engine:
         self._prefill_drafters(batch)
         drafts = [sequence.new_draft() for sequence in batch.rounds]
         self._planner.plan(drafts, batch.prompt_rows)
+        self.on_drafts(drafts)
         rounds = _rounds(batch, drafts)
         shares: list[Round | Prefill] = [*rounds]
         shares += [Prefill(request, rows) for request, rows in batch.prompts.items()]

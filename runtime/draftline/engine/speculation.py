@@ -18,6 +18,7 @@ class Speculations:
     def __init__(self, target: Backend, drafters: Mapping[str, Drafter]) -> None:
         self._target = target
         self._drafters = drafters
+        self.only_by_name: set[str] = set()
         self._styles: dict[tuple[str, bool, bool], Style] = defaultdict(Style)
 
     def choose(self, options: Options, sampler: Sampler, prediction: Drafter | None) -> Speculation:
@@ -57,4 +58,5 @@ class Speculations:
                 message = "prediction needs drafting, which this request turns off"
                 raise OptionError(message, "prediction")
             return []
-        return own + [drafter for drafter in offered.values() if name in ("auto", drafter.name)]
+        in_auto = [drafter for drafter in offered.values() if drafter.name not in self.only_by_name]
+        return own + (in_auto if name == "auto" else [offered[name]] if name in offered else [])

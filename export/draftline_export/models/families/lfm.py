@@ -133,7 +133,9 @@ class Lfm3(Lfm2):
         mixer = Llama.self_attention(self, index, module)
         if not self.config.get("use_attention_gate", bool, True):
             return mixer
-        gate = Tensor(f"{module}.gate_proj.weight", (self.heads, self.hidden), f"{module}.g_proj.weight")
+        gate = Tensor(
+            f"{module}.gate_proj.weight", (self.heads, self.hidden), f"{module}.g_proj.weight"
+        )
         return replace(mixer, gate=Matrix(f"{module}.gate", (gate,), sensitive=True))
 
     def attention(self, index: int, module: str) -> Attention:

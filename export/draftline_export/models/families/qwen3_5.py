@@ -83,6 +83,7 @@ class Qwen35(Llama):
         return True
 
     def output_gate(self) -> Gate:
+        self.config.expect("output_gate_type", "silu", "swish")
         return "silu"
 
     def rope_section(self, index: int) -> Config:

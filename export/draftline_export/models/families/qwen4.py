@@ -106,8 +106,8 @@ class Qwen4(Qwen35):
         return self.config.get("norm_topk_prob", bool, True)
 
     def output_gate(self) -> Gate:
-        self.config.expect("output_gate_type", "silu", "sigmoid")
-        return "sigmoid" if self.config.values.get("output_gate_type") == "sigmoid" else "silu"
+        is_sigmoid = self.config.values.get("output_gate_type") == "sigmoid"
+        return "sigmoid" if is_sigmoid else super().output_gate()
 
     def _streams_norm(self, module: str) -> Norm:
         streams = self.config.size("hc_count", 4)
