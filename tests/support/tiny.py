@@ -76,7 +76,7 @@ def write_checkpoint(
             if "q_norm" in name and family.startswith("gemma4"):
                 parameter.mul_(0.25)  # nothing else scales its scores
             if ".post_" in name and family == "lfm3":
-                parameter.mul_(0.3).sub_(0.8)  # or each cubic convolution triples every rounding
+                parameter.mul_(0.2)  # or each cubic convolution triples every rounding
             if "A_log" in name:
                 parameter.sub_(3)  # a state outlasts many tokens
             if "lm_head" in name:
