@@ -21,8 +21,8 @@ def executed(name: str, bits: int) -> list[str]:
     """The instructions for OUTPUTS outputs: the outer loop's, with the inner loop written out."""
     source = f"""#include "{name}.c"
     __attribute__((used))
-    void probe(const uint8_t *block, Activations *x, Prefetcher ahead, float (*sums)[PANEL]) {{
-        multiply_rows(block, x, {ROWS}, {BLOCKS[bits] * bits // 32}, {bits}, true, &ahead, sums);
+    void probe(const Block *restrict block, Activations *x, float (*sums)[PANEL]) {{
+        multiply_rows(block, x, {ROWS}, {BLOCKS[bits] // RUN}, {bits}, sums);
     }}"""
     command = ["aarch64-linux-gnu-gcc", *FLAGS.split(), f"-I{SOURCES}", "-S", "-xc", "-", "-o", "-"]
     listing = subprocess.check_output(command, input=source, text=True)

@@ -6,7 +6,6 @@ python benchmarks/pass_cost.py BUNDLE
 import argparse
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from statistics import median
@@ -15,7 +14,12 @@ from time import perf_counter
 import numpy as np
 
 from draftline.backends.base import Backend, Segment
+from draftline.backends.cpu.library import load_library
+from draftline.backends.cpu.packing import read_seconds
 from draftline.backends.reference_run import Trail, first_pages, sequence_logits
+from draftline.bundle.folder import Bundle
+from draftline.bundle.program import Gathered, Linear
+from draftline.bundle.program_reader import read_program
 from draftline.cli.arguments import add_bundle_arguments, load_bundle
 from draftline.system.machine import processor_name, usable_cores
 
@@ -38,6 +42,16 @@ def run_chain(trail: Trail, backend: Backend, context: int, width: int) -> None:
     trail.keep(chain, range(width))
 
 
+def active_bytes(bundle: Bundle) -> float:
+    """What one row reads of the target's matrices, with their scales in bfloat16."""
+    return sum(
+        step.matrix.outputs * step.matrix.inputs * (step.matrix.bits / 8 + 2 / step.matrix.block)
+        * (step.count if isinstance(step, Gathered) else 1)
+        for step in read_program(bundle, "target").steps
+        if isinstance(step, Linear | Gathered)
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_bundle_arguments(parser)
@@ -46,7 +60,7 @@ def main() -> None:
     for backend in loaded.backends.values():
         sequence_logits(backend, list(range(max(CONTEXTS) + 1)), first=max(CONTEXTS))
     threads = arguments.threads or usable_cores()
-    shares = np.array_split(np.ones(STREAMED_BYTES // 8, np.int64), threads)
+    memory = np.ones(STREAMED_BYTES, np.uint8)
 
     times: dict[tuple[str, int, int], list[float]] = defaultdict(list)
     trails = {role: Trail(backend) for role, backend in loaded.backends.items()}
@@ -56,12 +70,12 @@ def main() -> None:
                 timed(partial(run_chain, trails[role], backend, context, width))
             )
 
-    bandwidths, token_rates = [], []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(REPEATS):
-            bandwidths.append(STREAMED_BYTES / timed(lambda: list(pool.map(np.max, shares))))
-            plain = loaded.pipeline.generate([1] * min(CONTEXTS), max_tokens=8, drafter="none")
-            token_rates.append(plain.stats.tokens_per_second)
+    read_times, token_rates = [], []
+    bare_read = partial(read_seconds, load_library(), memory, threads)
+    for _ in range(REPEATS):
+        read_times.append([bare_read(interleaved=choice) for choice in (False, True)])
+        plain = loaded.pipeline.generate([1] * min(CONTEXTS), max_tokens=8, drafter="none")
+        token_rates.append(plain.stats.tokens_per_second)
 
     print(f"{processor_name()}; {loaded.backends['target'].description}")
     print(f"{'median ms by width':22}", *(f"{width:6}" for width in WIDTHS), "  8 over 1")
@@ -71,12 +85,12 @@ def main() -> None:
             ratio = median(np.divide(times[role, context, 8], times[role, context, 1]))
             print(f"{f'{role}, context {context}':22}", *by_width, f"{ratio:9.2f}x")
 
-    # The packed matrices, which hold their scales in half the bytes of the weights file.
-    weights = loaded.backends["target"].streamed_bytes
-    read, bandwidth = weights * median(token_rates), median(bandwidths)
+    read = active_bytes(loaded.bundle) * median(token_rates)
+    in_order, interleaved = STREAMED_BYTES / np.median(read_times, axis=0)
     print(
         f"plain decoding reads its weights at {read / 1e9:.1f} GB/s: "
-        f"{read / bandwidth:.0%} of the {bandwidth / 1e9:.1f} GB/s of a bare read"
+        f"{read / max(in_order, interleaved):.0%} of the faster bare read, of "
+        f"{in_order / 1e9:.1f} GB/s in order and {interleaved / 1e9:.1f} GB/s interleaved"
     )
 
 

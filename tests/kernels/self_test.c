@@ -57,7 +57,7 @@ static void test_linear(const InstructionSet *set, MatrixShape m, int64_t rows, 
     for (int64_t i = 0; i < bytes; i++) levels[i] = extreme ? 255 : next();
     float *scales = random_floats(blocks, 2.0f / (m.uneven ? 64 : 1 << m.bits) / sqrtf(m.inputs));
     for (int64_t i = 0; i < blocks; i++) scales[i] = bits_float(float_bits(scales[i]) & 0xFFFF0000);
-    EXPECT(draftline_pack(&m, levels, scales, packed));
+    EXPECT(draftline_pack(&m, levels, scales, true, packed));
     float *x = random_floats(rows * m.inputs, 3), *norm = random_floats(m.inputs, 2), *bias = random_floats(m.outputs, 1);
     float *residual = random_floats(rows * width, 1), *y = random_floats(rows * width, 1), *alone = random_floats(width, 1);
     for (int64_t i = 0; extreme && i < rows * m.inputs; i++) x[i] = -3; /* where 16-bit sums would saturate */
@@ -80,6 +80,7 @@ static void test_linear(const InstructionSet *set, MatrixShape m, int64_t rows, 
     const int64_t last = rows - 1;
     Linear single = l;
     single.rows = 1, single.x += last * m.inputs, single.y = alone, single.residual = extras ? residual + last * width : NULL;
+    EXPECT(draftline_pack(&m, levels, scales, false, packed)); /* the other layout gives the same bits */
     EXPECT(!run_linear(set, &pool, &single) && !memcmp(alone, y + last * width, width * sizeof(float)));
     x[last * m.inputs] = NAN;
     EXPECT(!run_linear(set, &pool, &single) && isnan(alone[0]));

@@ -1,7 +1,7 @@
 /* Splits attention into tasks. */
 #include "drivers.h"
 
-enum { MOST_QUERIES_PER_TASK = 4 * QUERY_TILE };
+enum { MOST_QUERIES_PER_TASK = 2 * QUERY_TILE };
 
 /* A run of one segment's queries. Each is a task for every key-value head. */
 typedef struct {
@@ -27,7 +27,8 @@ static void attend_task(void *data, size_t task) {
     AttentionJob *job = data;
     const QueryRun *run = job->runs + task % job->run_count;
     const Attention *a = run->segment;
-    float *scratch = malloc(QUERY_TILE * (score_stride(a) + a->head_dim + a->rows) * sizeof(float));
+    const size_t bytes = QUERY_TILE * (score_count(a) + a->head_dim + a->rows) * sizeof(float);
+    float *scratch = aligned_alloc(LINE, CEIL_DIV(bytes, LINE) * LINE);
     if (!scratch) {
         job->failed = true;
         return;
@@ -62,6 +63,8 @@ const char *run_attention(const InstructionSet *set, const Pool *pool, const Att
         rows += a->rows;
     }
     if (rows == 0) return NULL;
+    /* One task more than there are threads would double the time. */
+    while (per_run > QUERY_TILE / 2 && segments->kv_heads * count_runs(segments, count, per_run) < 2 * pool->threads) per_run /= 2;
     /* Queries that run apart each read the keys, which is better than leaving threads idle. */
     while (per_run > 1 && segments->kv_heads * count_runs(segments, count, per_run) < pool->threads) per_run /= 2;
     const int64_t run_count = count_runs(segments, count, per_run);

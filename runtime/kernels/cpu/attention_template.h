@@ -1,5 +1,5 @@
 /* Attention. A query sums over its own path in logical order, wherever a tree put those rows in the cache, a span at a time. */
-enum { MAX_VECTORS = 8 };
+enum { MAX_VECTORS = 8, MAX_QUERIES = MAX_SUMS / 2 };
 
 INLINE const float *head_of(const Attention *a, int64_t row, int64_t head) {
     return a->qkv + (row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
@@ -48,10 +48,15 @@ INLINE int64_t window_start(const Attention *a, int64_t length) {
     return a->window && length > a->window ? length - a->window : 0;
 }
 
+/* A tile's scores are [span][query][position], and its queries [dimension][query]: the loops then need one pointer for all. */
+INLINE float *score_at(float *scores, int query, uint64_t position) {
+    return scores + (position / ATTENTION_SPAN * MAX_QUERIES + query) * ATTENTION_SPAN + position % ATTENTION_SPAN;
+}
+
 /* Scores of `count` queries against the keys before `slots` that a window can hold. Fetches the values on the way. */
 INLINE void score_keys(const Attention *a, const uint16_t *keys, const uint16_t *values, const float *queries,
                        const int count, int64_t slots, float *scores) {
-    const int64_t dim = a->head_dim, stride = score_stride(a);
+    const int64_t dim = a->head_dim;
     const int vectors = MIN(PAGE / LANES, count > 2 ? 2 : 4);
     for (int64_t slot = window_start(a, a->past + 1) / PAGE * PAGE; slot < slots; slot += vectors * LANES) {
         const int64_t start = page_start(a, slot) + slot % PAGE;
@@ -63,11 +68,11 @@ INLINE void score_keys(const Attention *a, const uint16_t *keys, const uint16_t 
             __builtin_prefetch(values + start + i * PAGE, 0, 2);
             UNROLL for (int v = 0; v < vectors; v++) {
                 const Floats key = load_halves(line + v * LANES);
-                UNROLL for (int q = 0; q < count; q++) sums[q][v] = fused(splat(queries[q * dim + i]), key, sums[q][v]);
+                UNROLL for (int q = 0; q < count; q++) sums[q][v] = fused(splat(queries[i * MAX_QUERIES + q]), key, sums[q][v]);
             }
         }
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int v = 0; v < vectors; v++) store_floats(scores + q * stride + slot + v * LANES, sums[q][v]);
+            UNROLL for (int v = 0; v < vectors; v++) store_floats(score_at(scores, q, slot) + v * LANES, sums[q][v]);
     }
 }
 
@@ -85,7 +90,7 @@ static Softmax exponentiate(float *scores, int64_t count) {
 }
 
 typedef struct {
-    float *weights;      /* by logical position */
+    float *weights;      /* for score_at, by logical position */
     const int32_t *path; /* the row at each depth */
     int64_t start, length, in_place_end;
     int64_t from, to; /* its positions in the span at hand */
@@ -99,7 +104,7 @@ INLINE void weigh_alone(const Attention *a, const uint16_t *values, const Query 
     for (int64_t position = from; position < to; position++) {
         const int64_t slot = position < a->past ? position : a->past + query->path[position - a->past];
         UNROLL for (int v = 0; v < vectors; v++)
-            sums[v] = fused(splat(query->weights[position]), load_halves(values + value_start(a, slot) + v * LANES), sums[v]);
+            sums[v] = fused(splat(*score_at(query->weights, 0, position)), load_halves(values + value_start(a, slot) + v * LANES), sums[v]);
     }
 }
 
@@ -117,11 +122,16 @@ INLINE void weigh_columns(const Attention *a, const uint16_t *values, const Quer
         weigh_alone(a, values + column, queries + q, queries[q].from, shared.start, vectors, sums[q]);
     for (int64_t position = shared.start; position < shared.end;) {
         const int64_t page_end = MIN(shared.end, position / PAGE * PAGE + PAGE);
-        for (const uint16_t *row = values + value_start(a, position) + column; position < page_end; position++, row += dim)
+        const uint16_t *row = values + value_start(a, position) + column;
+        const uint16_t *next_page = values + page_start(a, MIN(page_end, shared.end - 1)) + column;
+        float *weights = score_at(queries->weights, 0, position);
+        for (; position < page_end; position++, weights++, row += dim, next_page += dim) {
+            __builtin_prefetch(next_page);
             UNROLL for (int v = 0; v < vectors; v++) {
                 const Floats value = load_halves(row + v * LANES);
-                UNROLL for (int q = 0; q < count; q++) sums[q][v] = fused(splat(queries[q].weights[position]), value, sums[q][v]);
+                UNROLL for (int q = 0; q < count; q++) sums[q][v] = fused(splat(*score_at(weights, q, 0)), value, sums[q][v]);
             }
+        }
     }
     UNROLL for (int q = 0; q < count; q++) {
         weigh_alone(a, values + column, queries + q, MAX(queries[q].from, shared.end), queries[q].to, vectors, sums[q]);
@@ -138,32 +148,34 @@ INLINE void weigh_span(const Attention *a, const uint16_t *values, Query *querie
     for (Query *query = queries; query < queries + count; query++) {
         query->from = MIN(MAX(query->start, first), query->length);
         query->to = MAX(MIN(query->length, first + ATTENTION_SPAN), query->from);
-        query->rescaling = join_span(&query->softmax, exponentiate(query->weights + query->from, query->to - query->from));
+        query->rescaling = join_span(&query->softmax, exponentiate(score_at(query->weights, 0, query->from), query->to - query->from));
         shared = (Shared){MAX(shared.start, query->from), MIN(shared.end, query->in_place_end)};
     }
     if (shared.start > shared.end) shared = (Shared){0, 0};
 
     const int64_t dim = a->head_dim;
-    const int widest = MAX_VECTORS / count;
     int64_t column = 0;
-    for (; column + widest * LANES <= dim; column += widest * LANES)
-        weigh_columns(a, values, queries, count, shared, column, widest);
-    for (; column + 2 * LANES <= dim; column += 2 * LANES) weigh_columns(a, values, queries, count, shared, column, 2);
-    for (; column < dim; column += LANES) weigh_columns(a, values, queries, count, shared, column, 1);
+    UNROLL for (int halvings = 0; halvings < 4; halvings++) {
+        const int vectors = MAX_VECTORS >> halvings;
+        for (; vectors * count <= MAX_SUMS && column + vectors * LANES <= dim; column += vectors * LANES)
+            weigh_columns(a, values, queries, count, shared, column, vectors);
+    }
 }
 
 INLINE int64_t last_seen(const Attention *a, int64_t row) { return a->sees_all ? a->rows - 1 : row; }
 
 INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_head, int64_t first, const int count,
                         float *scratch) {
-    const int64_t dim = a->head_dim, group = a->heads / a->kv_heads, stride = score_stride(a);
+    const int64_t dim = a->head_dim, group = a->heads / a->kv_heads;
     const uint16_t *keys = a->keys + head_start(a, kv_head), *values = a->values + head_start(a, kv_head);
-    float *scores = scratch, *rotated = scores + QUERY_TILE * stride;
+    float *scores = scratch, *rotated = scores + QUERY_TILE * score_count(a);
     int32_t *paths = (int32_t *)(rotated + QUERY_TILE * dim);
 
     for (int q = 0; q < count; q++) {
         const int64_t row = (first + q) / group, head = kv_head * group + (first + q) % group;
-        normalize_and_rotate(a, head_of(a, row, head), true, a->past + depths[row], rotated + q * dim);
+        float own[MAX_HEAD_DIM];
+        normalize_and_rotate(a, head_of(a, row, head), true, a->past + depths[row], own);
+        for (int64_t i = 0; i < dim; i++) rotated[i * MAX_QUERIES + q] = own[i];
     }
     score_keys(a, keys, values, rotated, count, a->past + last_seen(a, (first + count - 1) / group) + 1, scores);
 
@@ -172,12 +184,12 @@ INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_he
         const int64_t row = (first + q) / group, head = kv_head * group + (first + q) % group;
         const int64_t last = last_seen(a, row), length = a->past + depths[last] + 1, start = window_start(a, length);
         int32_t *path = paths + q * a->rows;
-        float *weights = scores + q * stride;
+        float *weights = score_at(scores, q, 0);
         for (int32_t node = last; node >= 0; node = a->parents[node]) path[depths[node]] = node;
         int64_t in_place = 0;
         while (in_place <= depths[last] && path[in_place] == in_place) in_place++;
         for (int64_t depth = in_place; depth <= depths[last]; depth++)
-            weights[a->past + depth] = weights[a->past + path[depth]];
+            *score_at(weights, 0, a->past + depth) = *score_at(weights, 0, a->past + path[depth]);
         queries[q] = (Query){weights, path, start, length, a->past + in_place, .softmax = {NO_SCORE, 0},
                              .out = a->y + (row * a->heads + head) * dim};
         memset(queries[q].out, 0, dim * sizeof(float));
@@ -192,10 +204,10 @@ INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_he
 
 static void attend(const Attention *a, const int32_t *depths, int64_t kv_head, int64_t first, int count,
                    float *scratch) {
-    switch (count) {
-        case 1: attend_tile(a, depths, kv_head, first, 1, scratch); break;
-        case 2: attend_tile(a, depths, kv_head, first, 2, scratch); break;
-        case 3: attend_tile(a, depths, kv_head, first, 3, scratch); break;
-        case 4: attend_tile(a, depths, kv_head, first, 4, scratch); break;
+    for (const int64_t end = first + count; first < end; first += MAX_QUERIES) {
+#define CASE(n) \
+    case n: if (n <= MAX_QUERIES) attend_tile(a, depths, kv_head, first, MIN(n, MAX_QUERIES), scratch); break
+        switch (MIN(MAX_QUERIES, end - first)) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); CASE(7); CASE(8); }
+#undef CASE
     }
 }

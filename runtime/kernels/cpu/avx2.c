@@ -1,10 +1,11 @@
 /* AVX2 with FMA and F16C. */
 #include <immintrin.h>
 
+/* vpmaddubsw saturates on 8-bit weights, so they are multiplied as 16-bit values. */
+#define WIDEN_INT8 true
 #include "kernels.h"
 
-/* vpmaddubsw saturates on 8-bit weights, so they are multiplied as 16-bit values. */
-enum { LANES = 8, MAX_ROWS = 5, WIDEN_INT8 = true };
+enum { LANES = 8, MAX_ROWS = 5, MAX_SUMS = 8 };
 typedef __m256 Floats;
 
 INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
@@ -26,23 +27,27 @@ INLINE void accumulate(const uint8_t *scales, __m256i dot, const Activations *x,
     _mm256_store_ps(sums, fused(_mm256_cvtepi32_ps(dot), scale, _mm256_load_ps(sums)));
 }
 
-INLINE void dot_int8(const uint8_t *weights, const Activations *x, const int rows, int steps, Prefetcher *ahead,
-                     __m256i (*dots)[2]) {
+/* These take one half of the panel. */
+INLINE void dot_int8(const Block *b, int half, const Activations *x, const int rows, const int runs, __m256i (*dots)[2]) {
     const __m256i low_bytes = _mm256_set1_epi16(0xFF);
-    for (int64_t step = 0; step < steps; step++, weights += STEP) {
-        prefetch(ahead);
-        UNROLL for (int odd = 0; odd < 2; odd++) {
-            __m256i w[2];
-            UNROLL for (int v = 0; v < 2; v++) {
-                w[v] = load(weights + 32 * v);
-                w[v] = odd ? _mm256_srli_epi16(w[v], 8) : _mm256_and_si256(w[v], low_bytes);
-                PIN(w[v]);
-            }
-            UNROLL for (int row = 0; row < rows; row++) {
-                const __m256i inputs = broadcast(x[row].wide + 4 * step + 2 * odd);
+    for (int64_t run = 0; run < runs; run++) {
+        const uint8_t *weights = b->levels + run * b->spacing + half * LINE;
+        Prefetcher ahead = ahead_of(b, run, 4 * half);
+        _Pragma("GCC unroll 1") for (int64_t input = run * RUN; input < (run + 1) * RUN; input += 4, weights += STEP) {
+            prefetch(&ahead);
+            UNROLL for (int odd = 0; odd < 2; odd++) {
+                __m256i w[2];
                 UNROLL for (int v = 0; v < 2; v++) {
-                    dots[row][v] = _mm256_add_epi32(dots[row][v], _mm256_madd_epi16(w[v], inputs));
-                    PIN(dots[row][v]);
+                    w[v] = load(weights + 32 * v);
+                    w[v] = odd ? _mm256_srli_epi16(w[v], 8) : _mm256_and_si256(w[v], low_bytes);
+                    PIN(w[v]);
+                }
+                UNROLL for (int row = 0; row < rows; row++) {
+                    const __m256i inputs = broadcast(x[row].wide + input + 2 * odd);
+                    UNROLL for (int v = 0; v < 2; v++) {
+                        dots[row][v] = _mm256_add_epi32(dots[row][v], _mm256_madd_epi16(w[v], inputs));
+                        PIN(dots[row][v]);
+                    }
                 }
             }
         }
@@ -50,50 +55,54 @@ INLINE void dot_int8(const uint8_t *weights, const Activations *x, const int row
 }
 
 /* It adds as many products as a 16-bit sum can hold before it widens them. Even levels need no table, and are smaller. */
-INLINE void dot_int4(const uint8_t *weights, const Activations *x, const int rows, int steps, const bool uneven,
-                     Prefetcher *ahead, __m256i (*dots)[2]) {
+INLINE void dot_int4(const Block *b, int half, const Activations *x, const int rows, const int runs, const bool uneven,
+                     __m256i (*dots)[2]) {
     const __m256i low_nibbles = _mm256_set1_epi8(15);
     const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)level_table(true)));
-    const int parts = uneven ? 2 : 8;
-    for (int64_t first = 0; first < steps; first += parts / 2) {
+    const int words = uneven ? 4 : 8, in_a_sum = uneven ? 2 : 8;
+    for (int64_t first = 0; first < runs; first += words / 4) {
         __m256i partial[MAX_ROWS][2];
-        UNROLL for (int part = 0; part < parts; part++) {
-            const uint8_t *line = weights + (first + part / 2) * STEP;
+        UNROLL for (int word = 0; word < words; word++) {
+            const int64_t run = first + word / 4, step = word / 2 % 2;
+            const uint8_t *line = b->levels + run * b->spacing + step * STEP + half * LINE;
             __m256i w[2];
-            if (part % 2 == 0) prefetch(ahead);
+            if (word % 2 == 0) __builtin_prefetch((const void *)ahead_of(b, run, 2 * half + step).address);
             UNROLL for (int v = 0; v < 2; v++) {
-                w[v] = _mm256_and_si256(_mm256_srli_epi16(load(line + 32 * v), part % 2 * 4), low_nibbles);
+                w[v] = _mm256_and_si256(_mm256_srli_epi16(load(line + 32 * v), word % 2 * 4), low_nibbles);
                 if (uneven) w[v] = _mm256_shuffle_epi8(table, w[v]);
                 PIN(w[v]);
             }
             UNROLL for (int row = 0; row < rows; row++) {
-                const __m256i inputs = broadcast(x[row].narrow + 8 * first + 4 * part);
+                const __m256i inputs = broadcast(x[row].narrow + first * RUN + 4 * word);
                 UNROLL for (int v = 0; v < 2; v++) {
                     const __m256i products = _mm256_maddubs_epi16(w[v], inputs);
-                    partial[row][v] = part ? _mm256_add_epi16(partial[row][v], products) : products;
+                    partial[row][v] = word % in_a_sum ? _mm256_add_epi16(partial[row][v], products) : products;
                     PIN(partial[row][v]);
                 }
             }
+            if ((word + 1) % in_a_sum == 0)
+                UNROLL for (int row = 0; row < rows; row++)
+                    UNROLL for (int v = 0; v < 2; v++) {
+                        dots[row][v] = _mm256_add_epi32(dots[row][v], _mm256_madd_epi16(partial[row][v], _mm256_set1_epi16(1)));
+                        if (uneven) PIN(dots[row][v]);
+                    }
         }
-        UNROLL for (int row = 0; row < rows; row++)
-            UNROLL for (int v = 0; v < 2; v++)
-                dots[row][v] = _mm256_add_epi32(dots[row][v], _mm256_madd_epi16(partial[row][v], _mm256_set1_epi16(1)));
     }
 }
 
-INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                          bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
-    for (int lane = 0; lane < PANEL; lane += 2 * LANES) {
-        const uint8_t *weights = block + SCALES + 4 * lane;
+INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
+    for (int half = 0; half < 2; half++) {
         __m256i dots[MAX_ROWS][2];
         UNROLL for (int row = 0; row < rows; row++)
-            dots[row][0] = dots[row][1] = _mm256_set1_epi32(bits == 8 || uneven ? x[row].offset : x[row].offset / ZERO_OF_FOUR_BITS * 8);
-        if (bits == 8) dot_int8(weights, x, rows, steps, ahead, dots);
-        else if (uneven) dot_int4(weights, x, rows, steps, true, ahead, dots);
-        else dot_int4(weights, x, rows, steps, false, ahead, dots);
+            dots[row][0] = dots[row][1] = _mm256_set1_epi32(bits == 8 || b->uneven ? x[row].offset : x[row].offset / ZERO_OF_FOUR_BITS * 8);
+        if (bits == 8) dot_int8(b, half, x, rows, runs, dots);
+        else if (b->uneven) dot_int4(b, half, x, rows, runs, true, dots);
+        else dot_int4(b, half, x, rows, runs, false, dots);
         UNROLL for (int row = 0; row < rows; row++)
-            UNROLL for (int v = 0; v < 2; v++)
-                accumulate(block + 2 * (lane + v * LANES), dots[row][v], x + row, sums[row] + lane + v * LANES);
+            UNROLL for (int v = 0; v < 2; v++) {
+                const int lane = (2 * half + v) * LANES;
+                accumulate(b->scales + 2 * lane, dots[row][v], x + row, sums[row] + lane);
+            }
     }
 }
 

@@ -3,7 +3,7 @@
 
 #include "kernels.h"
 
-enum { LANES = 16, MAX_ROWS = 8, WIDEN_INT8 = false };
+enum { LANES = 16, MAX_ROWS = 8, MAX_SUMS = 16 };
 typedef __m512 Floats;
 
 INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
@@ -19,30 +19,36 @@ INLINE __m512i add_products(__m512i sums, __m512i weights, __m512i inputs) {
     return sums;
 }
 
-INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                          bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
+/* Without this, GCC works out every run's addresses in advance, and spills them. */
+#define PIN(pointer) __asm__("" : "+r"(pointer))
+
+INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
     const int parts = 8 / bits;
-    const __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)level_table(uneven)));
+    const __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)level_table(b->uneven)));
     __m512i dots[MAX_ROWS][2];
     UNROLL for (int row = 0; row < rows; row++) dots[row][0] = dots[row][1] = _mm512_set1_epi32(x[row].offset);
-    UNROLL for (int64_t step = 0; step < steps; step++) {
-        prefetch(ahead);
-        prefetch(ahead);
-        UNROLL for (int part = 0; part < parts; part++) {
+    const uint8_t *levels = b->levels;
+    Prefetcher next_run = ahead_of(b, 0, 0);
+    UNROLL for (int64_t run = 0; run < runs; run++, levels += b->spacing, next_run.address += b->ahead_spacing) {
+        PIN(levels);
+        PIN(next_run.address);
+        Prefetcher ahead = next_run;
+        UNROLL for (int word = 0; word < RUN / 4; word++) {
             __m512i w[2];
             UNROLL for (int v = 0; v < 2; v++) {
-                w[v] = _mm512_loadu_si512(block + SCALES + step * STEP + 64 * v);
-                if (part) w[v] = _mm512_srli_epi16(w[v], 4);
+                if (word % parts == 0) prefetch(&ahead);
+                w[v] = _mm512_loadu_si512(levels + word / parts * STEP + LINE * v);
+                if (word % parts) w[v] = _mm512_srli_epi16(w[v], 4);
                 if (bits == 4) w[v] = _mm512_shuffle_epi8(table, _mm512_and_si512(w[v], _mm512_set1_epi8(15)));
             }
             UNROLL for (int row = 0; row < rows; row++) {
-                const __m512i inputs = _mm512_set1_epi32(load_word(x[row].narrow + 4 * (step * parts + part)));
+                const __m512i inputs = _mm512_set1_epi32(load_word(x[row].narrow + run * RUN + 4 * word));
                 UNROLL for (int v = 0; v < 2; v++) dots[row][v] = add_products(dots[row][v], w[v], inputs);
             }
         }
     }
     UNROLL for (int v = 0; v < 2; v++) {
-        const __m512i widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(block + 2 * v * LANES)));
+        const __m512i widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(b->scales + 2 * v * LANES)));
         const Floats scales = _mm512_castsi512_ps(_mm512_slli_epi32(widened, 16));
         UNROLL for (int row = 0; row < rows; row++) {
             float *sum = sums[row] + v * LANES;

@@ -21,11 +21,13 @@
 enum {
     PANEL = 32,        /* outputs that are stored, and computed, together */
     STEP = PANEL * 4,  /* bytes in one step of a panel: a 32-bit word for each output */
-    SCALES = PANEL * 2, /* bytes of bfloat16 scales that open each block */
+    SCALES = PANEL * 2, /* bytes of bfloat16 scales for each block of a panel */
+    RUN = 16,          /* inputs whose steps lie together */
+    LINE = 64,         /* bytes in a cache line */
     MAX_BLOCK = 128,
     FLOAT_BLOCK = 32, /* of a matrix in float32, whose scales are unused */
     MAX_HEAD_DIM = 512,
-    QUERY_TILE = 4,
+    QUERY_TILE = 8,
 };
 
 /* Arm multiplies signed bytes, so there each packed byte of 8 bits has its top bit flipped. It loads 16 inputs at once. */
@@ -36,17 +38,38 @@ enum { SIGNED_LEVELS = false, INPUT_ALIGNMENT = 4 };
 #endif
 INLINE uint32_t flipped_bits(int bits) { return SIGNED_LEVELS && bits == 8 ? 0x80808080 : 0; }
 
-/* A packed matrix is one sequential stream: panels, each a run of blocks, each its scales and steps.
+/* A matrix is read as panels, each a series of blocks, each a few runs.
  * A gated matrix has two stacked halves, and a panel holds 16 gate and 16 up outputs. */
 typedef struct {
     int64_t outputs, inputs, bits, block, gated, uneven;
 } MatrixShape;
 
 INLINE int64_t block_count(const MatrixShape *m) { return CEIL_DIV(m->inputs, m->block); }
-INLINE int64_t block_bytes(const MatrixShape *m) { return SCALES + PANEL * m->block * m->bits / 8; }
 INLINE int64_t panel_width(const MatrixShape *m) { return m->gated ? PANEL / 2 : PANEL; }
 INLINE int64_t result_width(const MatrixShape *m) { return m->gated ? m->outputs / 2 : m->outputs; }
 INLINE int64_t panel_count(const MatrixShape *m) { return CEIL_DIV(result_width(m), panel_width(m)); }
+
+/* A packed matrix is a line whose first byte says whether it is interleaved, every block's scales, and then the runs.
+ * Those lie in order, or are dealt out to STREAMS streams, which some processors fetch much faster than one. */
+enum { STREAMS = 8, STREAM_GAP = 9 * LINE /* keeps the streams in different sets of the cache */ };
+
+INLINE int64_t run_bytes(int bits) { return RUN * PANEL * bits / 8; }
+INLINE int64_t scales_at(int64_t block) { return LINE + block * SCALES; }
+INLINE int64_t stream_bytes(const MatrixShape *m) {
+    return CEIL_DIV(panel_count(m) * block_count(m) * m->block / RUN, STREAMS) * run_bytes(m->bits) + STREAM_GAP;
+}
+
+typedef struct {
+    int64_t first, run_bytes, spacing; /* the last is from a block's run to its next */
+    bool interleaved;
+} Runs;
+
+INLINE Runs runs_of(const MatrixShape *m, bool interleaved) {
+    const int64_t bytes = run_bytes(m->bits);
+    return (Runs){scales_at(panel_count(m) * block_count(m)), bytes, interleaved ? stream_bytes(m) : bytes, interleaved};
+}
+
+INLINE int64_t run_at(const Runs *r, uint64_t run) { return r->first + (r->interleaved ? run % STREAMS * r->spacing + run / STREAMS * r->run_bytes : run * r->run_bytes); }
 
 INLINE uint32_t float_bits(float x) { uint32_t u; memcpy(&u, &x, 4); return u; }
 INLINE float bits_float(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
@@ -60,13 +83,17 @@ INLINE const uint8_t *level_table(bool uneven) {
     return tables[uneven];
 }
 
-/* One block of one row of activations, as int8 values. */
+#ifndef WIDEN_INT8 /* by an instruction set that multiplies 16-bit values */
+#define WIDEN_INT8 false
+#endif
+
+/* One block of one row of activations, as int8 values. Its size depends on the instruction set. */
 typedef struct {
     float scale;
     int32_t offset; /* cancels the weights' zero point */
     union {
         _Alignas(INPUT_ALIGNMENT) int8_t narrow[MAX_BLOCK];
-        int16_t wide[MAX_BLOCK]; /* for an instruction set that multiplies 16-bit values */
+        int16_t wide[WIDEN_INT8 ? MAX_BLOCK : 1];
         float whole[FLOAT_BLOCK];
     };
 } Activations;
@@ -110,8 +137,9 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    void (*quantize_row)(const Linear *, int64_t row, Activations *);
-    void (*multiply_panel)(const Linear *, int64_t panel, const Activations *);
+    size_t activation_bytes;
+    void (*quantize_row)(const Linear *, int64_t row, void *activations);
+    void (*multiply_panel)(const Linear *, int64_t panel, const void *activations);
     void (*store_head)(const Attention *, const int32_t *depths, int64_t kv_head);
     void (*attend)(const Attention *, const int32_t *depths, int64_t kv_head, int64_t first_query,
                    int queries, float *scratch);
@@ -120,7 +148,7 @@ typedef struct {
     void (*apply_delta_rule)(const DeltaRule *, const int32_t *history, int segment, int head, float *scratch);
 } InstructionSet;
 
-INLINE int64_t score_stride(const Attention *a) { return CEIL_DIV(a->past + a->rows, PAGE) * PAGE; }
+INLINE int64_t score_count(const Attention *a) { return CEIL_DIV(a->past + a->rows, ATTENTION_SPAN) * ATTENTION_SPAN; }
 
 /* Runs task(data, 0) to task(data, count - 1), in any order and on any threads. */
 typedef struct Pool {
@@ -155,7 +183,11 @@ EXPORT void draftline_expect_threads(int64_t count);
 /* Zero when the shape is not one that the kernels take. */
 EXPORT int64_t draftline_packed_bytes(const MatrixShape *);
 /* Reads MatMulNBits' layout. False when a scale is not a bfloat16 value. */
-EXPORT bool draftline_pack(const MatrixShape *, const uint8_t *weights, const float *scales, uint8_t *packed);
+EXPORT bool draftline_pack(const MatrixShape *, const uint8_t *weights, const float *scales, bool interleaved, uint8_t *packed);
+/* Reads the bytes as a product would read a matrix, to be timed. The result only keeps the reads from being dropped. */
+EXPORT uint8_t draftline_read(const uint8_t *data, int64_t bytes, bool interleaved);
+
+INLINE int64_t prefetch_distance(bool interleaved) { return interleaved ? 1024 : 4096; }
 
 /* An integer, because it runs past the end of the weights. */
 typedef struct {
@@ -165,6 +197,19 @@ typedef struct {
 INLINE void prefetch(Prefetcher *p) {
     __builtin_prefetch((const void *)p->address);
     p->address += p->stride;
+}
+
+/* One block of a panel, and the share of a later one that these rows prefetch. */
+typedef struct {
+    const uint8_t *scales, *levels;
+    int64_t spacing;
+    bool uneven;
+    Prefetcher ahead;
+    int64_t ahead_spacing;
+} Block;
+
+INLINE Prefetcher ahead_of(const Block *b, int64_t run, int64_t line) {
+    return (Prefetcher){b->ahead.address + run * b->ahead_spacing + line * b->ahead.stride, b->ahead.stride};
 }
 
 INLINE int32_t load_word(const void *source) { int32_t word; memcpy(&word, source, 4); return word; }

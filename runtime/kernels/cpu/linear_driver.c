@@ -6,7 +6,7 @@ enum { LEAST_LINEAR_TASKS = 16, MAX_TASK_BYTES = 1 << 20 };
 
 typedef struct {
     Linear linear;
-    Activations *activations; /* [block][row] */
+    char *activations; /* [block][row] */
 } Product;
 
 /* Products of one shape. */
@@ -38,9 +38,10 @@ static const char *run_products(const InstructionSet *set, const Pool *pool, Pro
     const int64_t round = pool->threads * CEIL_DIV(LEAST_LINEAR_TASKS, pool->threads);
     const int64_t tasks = round * CEIL_DIV(count * draftline_packed_bytes(m), round * MAX_TASK_BYTES);
     LinearJob job = {set, products, count, MIN(tasks, count * panel_count(m))};
-    products->activations = malloc(rows * block_count(m) * sizeof(Activations));
+    const int64_t row_bytes = block_count(m) * set->activation_bytes;
+    products->activations = malloc(rows * row_bytes);
     if (!products->activations) return OUT_OF_MEMORY;
-    for (int64_t i = 1; i < count; i++) products[i].activations = products[i - 1].activations + products[i - 1].linear.rows * block_count(m);
+    for (int64_t i = 1; i < count; i++) products[i].activations = products[i - 1].activations + products[i - 1].linear.rows * row_bytes;
     run_by_size(pool, quantize_task, rows, &job, rows * m->inputs);
     pool->run(pool, multiply_task, job.tasks, &job);
     free(products->activations);

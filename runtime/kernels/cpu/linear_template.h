@@ -1,11 +1,10 @@
 /* The matrix product. Each instruction set defines:
  *
  *   MAX_ROWS            how many rows its registers hold
- *   WIDEN_INT8          whether int8 weights need Activations.wide
  *   multiply_rows(...)  sums[row][lane] += dot(weights[lane], x[row]) * (scales[lane] * x[row].scale)
- *                       over one block, calling prefetch() once for each 64 bytes that it reads
+ *                       over one block, calling prefetch() once for each line of each run
  */
-enum { ROW_TILE = 96, PREFETCH_DISTANCE = 4096 };
+enum { ROW_TILE = 96, SCALES_AHEAD = 4 * SCALES };
 
 static void quantize_block(const float *x, const MatrixShape *m, Activations *out) {
     const int count = m->block;
@@ -34,11 +33,11 @@ static void quantize_block(const float *x, const MatrixShape *m, Activations *ou
     }
 }
 
-static void quantize_row(const Linear *l, int64_t row, Activations *out) {
+static void quantize_row(const Linear *l, int64_t row, void *activations) {
     const MatrixShape *m = &l->shape;
     const float *x = l->x + (l->choices ? l->choices[row] / l->choices_per_input : row) * m->inputs;
     const float factor = l->norm ? inverse_rms(x, m->inputs, l->epsilon) : 1.0f;
-    out += row;
+    Activations *out = (Activations *)activations + row;
     for (int64_t start = 0; start < m->inputs; start += m->block, out += l->rows) {
         const int count = MIN(m->block, m->inputs - start);
         float values[MAX_BLOCK];
@@ -71,19 +70,22 @@ static void finish_row(const Linear *l, int64_t panel, int64_t row, float *sums)
 
 /* One pass over a panel for up to ROW_TILE rows. The rows take each block in even groups while it is
  * in L1, and each group prefetches its share of a later block, so memory never waits for arithmetic. */
-INLINE void multiply_tile(const Linear *l, const uint8_t *weights, const Activations *x, const int rows,
-                          const int bits, const int steps, float (*sums)[PANEL]) {
-    const int64_t blocks = block_count(&l->shape), bytes = block_bytes(&l->shape);
-    const bool uneven = l->shape.uneven;
-    const int groups = CEIL_DIV(rows, MAX_ROWS);
-    const int smaller = rows / groups, larger_groups = rows % groups, stride = CEIL_DIV(64, groups);
-    for (int64_t block = 0; block < blocks; block++, weights += bytes, x += l->rows) {
-        Prefetcher ahead = {(uintptr_t)weights + PREFETCH_DISTANCE + SCALES, stride};
-        __builtin_prefetch((const void *)(ahead.address - SCALES));
-        for (int group = 0, row = 0; group < groups; group++) {
+INLINE void multiply_tile(const Linear *l, int64_t first_block, const Activations *x, const int rows, const int bits,
+                          const int runs_in_block, float (*sums)[PANEL]) {
+    const Runs runs = runs_of(&l->shape, *l->packed);
+    const int groups = CEIL_DIV(rows, MAX_ROWS), smaller = rows / groups, larger_groups = rows % groups;
+    const int64_t stride = CEIL_DIV(LINE, groups), share_of_run = stride * run_bytes(bits) / LINE;
+    const int64_t end = first_block + block_count(&l->shape), distance = prefetch_distance(runs.interleaved);
+    Block b = {.spacing = runs.spacing, .uneven = l->shape.uneven, .ahead_spacing = runs.interleaved ? runs.spacing : share_of_run};
+    const int64_t share = runs.interleaved ? share_of_run : share_of_run * runs_in_block;
+    for (int64_t block = first_block; block < end; block++, x += l->rows) {
+        b.scales = l->packed + scales_at(block), b.levels = l->packed + run_at(&runs, block * runs_in_block);
+        b.ahead = (Prefetcher){(uintptr_t)b.levels + distance, stride};
+        __builtin_prefetch(b.scales + SCALES_AHEAD);
+        for (int group = 0, row = 0; group < groups; group++, b.ahead.address += share) {
             const int size = smaller + (group < larger_groups);
 #define CASE(n) \
-    case n: if (n <= MAX_ROWS) multiply_rows(weights, x + row, MIN(n, MAX_ROWS), steps, bits, uneven, &ahead, sums + row); break
+    case n: if (n <= MAX_ROWS) multiply_rows(&b, x + row, MIN(n, MAX_ROWS), runs_in_block, bits, sums + row); break
             switch (size) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); CASE(7); CASE(8); }
 #undef CASE
             row += size;
@@ -92,31 +94,35 @@ INLINE void multiply_tile(const Linear *l, const uint8_t *weights, const Activat
 }
 
 /* Each output is one chain of fused additions, in the order of the inputs. */
-static void multiply_floats(const Linear *l, const uint8_t *weights, const Activations *x, int rows, float (*sums)[PANEL]) {
-    for (int64_t block = 0; block < block_count(&l->shape); block++, weights += block_bytes(&l->shape), x += l->rows)
+static void multiply_floats(const Linear *l, int64_t first_block, const Activations *x, int rows, float (*sums)[PANEL]) {
+    const Runs runs = runs_of(&l->shape, *l->packed);
+    const int runs_in_block = FLOAT_BLOCK / RUN;
+    for (int64_t run = 0; run < block_count(&l->shape) * runs_in_block; run++)
         for (int row = 0; row < rows; row++) {
-            const float *step = (const float *)(weights + SCALES);
+            const float *step = (const float *)(l->packed + run_at(&runs, first_block * runs_in_block + run));
+            const float *inputs = x[run / runs_in_block * l->rows + row].whole + run % runs_in_block * RUN;
             Floats own[PANEL / LANES];
             memcpy(own, sums[row], sizeof own);
-            for (int i = 0; i < FLOAT_BLOCK; i++, step += PANEL)
-                UNROLL for (int v = 0; v < PANEL / LANES; v++) own[v] = fused(load_floats(step + v * LANES), splat(x[row].whole[i]), own[v]);
+            for (int i = 0; i < RUN; i++, step += PANEL)
+                UNROLL for (int v = 0; v < PANEL / LANES; v++) own[v] = fused(load_floats(step + v * LANES), splat(inputs[i]), own[v]);
             memcpy(sums[row], own, sizeof own);
         }
 }
 
-static void multiply_panel(const Linear *l, int64_t panel, const Activations *x) {
-    const uint8_t *weights = l->packed + panel * block_count(&l->shape) * block_bytes(&l->shape);
+static void multiply_panel(const Linear *l, int64_t panel, const void *activations) {
+    const Activations *x = activations;
+    const int64_t block = panel * block_count(&l->shape);
     for (int64_t first = 0; first < l->rows; first += ROW_TILE) {
         const int rows = MIN(ROW_TILE, l->rows - first);
         _Alignas(64) float sums[ROW_TILE][PANEL];
         memset(sums, 0, rows * sizeof sums[0]);
         /* With constant sizes, a block is straight-line code and its sums stay in registers. */
-        if (l->shape.bits == 32) multiply_floats(l, weights, x + first, rows, sums);
-        else if (l->shape.bits == 4 && l->shape.block == 64) multiply_tile(l, weights, x + first, rows, 4, 8, sums);
-        else if (l->shape.bits == 4) multiply_tile(l, weights, x + first, rows, 4, 4, sums);
-        else if (l->shape.block == 128) multiply_tile(l, weights, x + first, rows, 8, 32, sums);
-        else if (l->shape.block == 64) multiply_tile(l, weights, x + first, rows, 8, 16, sums);
-        else multiply_tile(l, weights, x + first, rows, 8, 8, sums);
+        if (l->shape.bits == 32) multiply_floats(l, block, x + first, rows, sums);
+        else if (l->shape.bits == 4 && l->shape.block == 64) multiply_tile(l, block, x + first, rows, 4, 64 / RUN, sums);
+        else if (l->shape.bits == 4) multiply_tile(l, block, x + first, rows, 4, 32 / RUN, sums);
+        else if (l->shape.block == 128) multiply_tile(l, block, x + first, rows, 8, 128 / RUN, sums);
+        else if (l->shape.block == 64) multiply_tile(l, block, x + first, rows, 8, 64 / RUN, sums);
+        else multiply_tile(l, block, x + first, rows, 8, 32 / RUN, sums);
         for (int row = 0; row < rows; row++) finish_row(l, panel, first + row, sums[row]);
     }
 }

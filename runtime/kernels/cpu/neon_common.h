@@ -3,7 +3,7 @@
 
 #include "kernels.h"
 
-enum { LANES = 4, MAX_ROWS = 8, WIDEN_INT8 = false, RUN = 16 /* inputs in one vector */ };
+enum { LANES = 4, MAX_ROWS = 8, MAX_SUMS = 8 };
 typedef float32x4_t Floats;
 
 INLINE Floats splat(float x) { return vdupq_n_f32(x); }
@@ -22,8 +22,8 @@ INLINE int8x16_t load_weights(const uint8_t *run, const int n, const int bits, i
     return vqtbl1q_s8(table, n % 2 ? vshrq_n_u8(levels, 4) : vandq_u8(levels, vdupq_n_u8(15)));
 }
 
-INLINE Floats load_scales(const uint8_t *block, int output) {
-    return vreinterpretq_f32_u32(vshll_n_u16(vreinterpret_u16_u8(vld1_u8(block + 2 * output)), 16));
+INLINE Floats load_scales(const Block *b, int output) {
+    return vreinterpretq_f32_u32(vshll_n_u16(vreinterpret_u16_u8(vld1_u8(b->scales + 2 * output)), 16));
 }
 
 /* For eight outputs of one row. */
@@ -53,20 +53,21 @@ INLINE void clear_pair(int32x4_t dots[2]) {
 }
 
 /* It takes as many outputs at a time as leave 16 sums, so that the inputs stay in registers too. */
-INLINE void multiply_by_dots(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                             bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
-    const int8x16_t table = signed_table(uneven);
-    const int vectors = rows <= 2 ? 8 : rows <= 4 ? 4 : 2, runs = steps * 32 / bits / RUN;
+INLINE void multiply_by_dots(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
+    const int8x16_t table = signed_table(b->uneven);
+    const int vectors = rows <= 2 ? 8 : rows <= 4 ? 4 : 2, lines = vectors * bits / 8;
     _Pragma("GCC unroll 1") for (int output = 0; output < PANEL; output += vectors * LANES) {
         int32x4_t dots[MAX_ROWS][8];
         UNROLL for (int row = 0; row < rows; row++)
             UNROLL for (int v = 0; v < vectors; v += 2) clear_pair(dots[row] + v);
-        const uint8_t *levels = block + SCALES + 4 * output;
+        const uint8_t *levels = b->levels + 4 * output;
+        Prefetcher next_run = ahead_of(b, 0, output / LANES * bits / 8);
         const int8_t *first_row = x->narrow;
         PIN(first_row);
-        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, levels += bits / 2 * STEP, first_row += RUN) {
+        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, levels += b->spacing, next_run.address += b->ahead_spacing, first_row += RUN) {
             int8x16_t inputs[MAX_ROWS];
-            UNROLL for (int line = 0; line < vectors * bits / 8; line++) prefetch(ahead);
+            Prefetcher ahead = next_run;
+            UNROLL for (int line = 0; line < lines; line++) prefetch(&ahead);
             UNROLL for (int row = 0; row < rows; row++) inputs[row] = vld1q_s8(first_row + row * sizeof *x);
             UNROLL for (int n = 0; n < 4; n++)
                 UNROLL for (int v = 0; v < vectors; v++) {
@@ -76,7 +77,7 @@ INLINE void multiply_by_dots(const uint8_t *block, const Activations *x, const i
         }
         UNROLL for (int v = 0; v < vectors; v += 2) {
             const int first = output + v * LANES;
-            const Floats scales[2] = {load_scales(block, first), load_scales(block, first + LANES)};
+            const Floats scales[2] = {load_scales(b, first), load_scales(b, first + LANES)};
             UNROLL for (int row = 0; row < rows; row++) accumulate(dots[row] + v, scales, x + row, sums[row] + first);
         }
     }

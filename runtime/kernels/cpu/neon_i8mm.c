@@ -15,21 +15,22 @@ INLINE int8x16_t pair_weights(int8x16_t first_four, int8x16_t next_four, const i
     return vreinterpretq_s8_s32(others ? vzip2q_s32(a, b) : vzip1q_s32(a, b));
 }
 
-INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int rows, int steps, const int bits,
-                          bool uneven, Prefetcher *ahead, float (*sums)[PANEL]) {
+INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
     /* With fewer, pairing the operands costs what it saves. */
-    if (rows < 4) return multiply_by_dots(block, x, rows, steps, bits, uneven, ahead, sums);
-    const int8x16_t table = signed_table(uneven);
-    const int pairs = CEIL_DIV(rows, 2), runs = steps * 32 / bits / RUN;
+    if (rows < 4) return multiply_by_dots(b, x, rows, runs, bits, sums);
+    const int8x16_t table = signed_table(b->uneven);
+    const int pairs = CEIL_DIV(rows, 2);
     _Pragma("GCC unroll 1") for (int output = 0; output < PANEL; output += VECTORS * LANES) {
         /* Each is two rows of two outputs. */
         int32x4_t dots[MAX_ROWS / 2][VECTORS][2];
         UNROLL for (int i = 0; i < pairs * VECTORS; i++) clear_pair(dots[i / VECTORS][i % VECTORS]);
-        const uint8_t *levels = block + SCALES + 4 * output;
+        const uint8_t *levels = b->levels + 4 * output;
+        Prefetcher next_run = ahead_of(b, 0, output / LANES * bits / 8);
         const int8_t *first_row = x->narrow;
         PIN(first_row);
-        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, levels += bits / 2 * STEP, first_row += RUN) {
-            UNROLL for (int line = 0; line < VECTORS * bits / 8; line++) prefetch(ahead);
+        _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++, levels += b->spacing, next_run.address += b->ahead_spacing, first_row += RUN) {
+            Prefetcher ahead = next_run;
+            UNROLL for (int line = 0; line < VECTORS * bits / 8; line++) prefetch(&ahead);
             int8x16_t weights[VECTORS][2][2];
             UNROLL for (int v = 0; v < VECTORS; v++)
                 UNROLL for (int half = 0; half < 2; half++) {
@@ -46,7 +47,7 @@ INLINE void multiply_rows(const uint8_t *block, const Activations *x, const int 
                         dots[pair][i / 2][i % 2] = vmmlaq_s32(dots[pair][i / 2][i % 2], same_halves(first, second, half), weights[i / 2][half][i % 2]);
             }
         }
-        const Floats scales[VECTORS] = {load_scales(block, output), load_scales(block, output + LANES)};
+        const Floats scales[VECTORS] = {load_scales(b, output), load_scales(b, output + LANES)};
         UNROLL for (int row = 0; row < rows; row++) {
             int32x4_t own[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) {

@@ -1,4 +1,4 @@
-/* Reorders a bundle's row-major weights into the stream that the kernels read. */
+/* Reorders a bundle's row-major weights into the streams that the kernels read. */
 #include "kernels.h"
 
 int64_t draftline_packed_bytes(const MatrixShape *m) {
@@ -6,7 +6,7 @@ int64_t draftline_packed_bytes(const MatrixShape *m) {
                      (m->block == 32 || (m->bits < 32 && m->block == 64) || (m->bits == 8 && m->block == 128)) &&
                      (!m->uneven || (m->uneven == 1 && m->bits == 4)) &&
                      m->gated >= GATE_NONE && m->gated <= GATE_GELU_TANH && !(m->gated && m->outputs % 2);
-    return supported ? panel_count(m) * block_count(m) * block_bytes(m) : 0;
+    return supported ? runs_of(m, true).first + STREAMS * stream_bytes(m) : 0;
 }
 
 typedef uint32_t Words __attribute__((vector_size(16)));
@@ -26,17 +26,17 @@ INLINE Words interleave_nibbles(Words words) {
 #endif
 
 /* Four words of each of four lanes become four steps. */
-INLINE void transpose(const uint8_t **lanes, int64_t offset, int bits, uint8_t *steps) {
+INLINE void transpose(const uint8_t **lanes, int first, int64_t offset, int bits, uint8_t **steps) {
     Words in[4];
     UNROLL for (int lane = 0; lane < 4; lane++) {
-        memcpy(in + lane, lanes[lane] + offset, sizeof(Words));
+        memcpy(in + lane, lanes[first + lane] + offset, sizeof(Words));
         in[lane] = (bits == 4 ? interleave_nibbles(in[lane]) : in[lane]) ^ flipped_bits(bits);
     }
     const Words low01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), high01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
     const Words low23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), high23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
     const Words out[4] = {SHUFFLE(low01, low23, 0, 1, 4, 5), SHUFFLE(low01, low23, 2, 3, 6, 7),
                           SHUFFLE(high01, high23, 0, 1, 4, 5), SHUFFLE(high01, high23, 2, 3, 6, 7)};
-    UNROLL for (int step = 0; step < 4; step++) memcpy(steps + step * STEP, out + step, sizeof(Words));
+    UNROLL for (int step = 0; step < 4; step++) memcpy(steps[step] + 4 * first, out + step, sizeof(Words));
 }
 
 /* The matrix row in a panel's lane, or -1 for padding. */
@@ -45,31 +45,55 @@ static int64_t source_row(const MatrixShape *m, int64_t panel, int lane) {
     return column < result_width(m) ? column + lane / panel_width(m) * result_width(m) : -1;
 }
 
-bool draftline_pack(const MatrixShape *m, const uint8_t *weights, const float *scales, uint8_t *packed) {
+bool draftline_pack(const MatrixShape *m, const uint8_t *weights, const float *scales, bool interleaved, uint8_t *packed) {
     static const uint8_t padding[MAX_BLOCK];
-    const int64_t blocks = block_count(m), bytes = m->block * m->bits / 8, stride = block_bytes(m);
-    const int bits = m->bits;
+    const int64_t blocks = block_count(m), bytes = m->block * m->bits / 8, runs_in_block = m->block / RUN;
+    const Runs runs = runs_of(m, interleaved);
+    const int bits = m->bits, steps_shift = __builtin_ctz(runs.run_bytes / STEP);
     uint32_t lost_bits = 0;
+    *packed = interleaved;
     for (int64_t panel = 0; panel < panel_count(m); panel++) {
         int64_t rows[PANEL];
         for (int lane = 0; lane < PANEL; lane++) rows[lane] = source_row(m, panel, lane);
-        for (int64_t block = 0; block < blocks; block++, packed += stride) {
+        for (int64_t block = 0; block < blocks; block++) {
+            const int64_t place = panel * blocks + block;
             const uint8_t *sources[PANEL];
             for (int lane = 0; lane < PANEL; lane++) {
                 const int64_t index = rows[lane] * blocks + block;
                 const uint32_t scale = rows[lane] < 0 || bits == 32 ? 0 : float_bits(scales[index]);
                 const uint16_t upper = scale >> 16;
                 lost_bits |= scale & 0xFFFF;
-                memcpy(packed + 2 * lane, &upper, 2);
+                memcpy(packed + scales_at(place) + 2 * lane, &upper, 2);
                 sources[lane] = rows[lane] < 0 ? padding : weights + index * bytes;
                 /* The same place in the next panel: 32 short streams defeat the processor's prefetcher. */
                 const uintptr_t ahead = (uintptr_t)sources[lane] + panel_width(m) * blocks * bytes;
-                for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch((const void *)(ahead + line), 0, 2);
+                for (int64_t line = 0; line < bytes; line += LINE) __builtin_prefetch((const void *)(ahead + line), 0, 2);
             }
-            for (int64_t offset = 0; offset < bytes; offset += sizeof(Words))
-                for (int lane = 0; lane < PANEL; lane += 4)
-                    transpose(sources + lane, offset, bits, packed + SCALES + offset / 4 * STEP + 4 * lane);
+            uint8_t *levels = packed + run_at(&runs, place * runs_in_block);
+            for (int64_t offset = 0; offset < bytes; offset += sizeof(Words)) {
+                uint8_t *steps[4];
+                UNROLL for (int i = 0; i < 4; i++) {
+                    const unsigned step = offset / 4 + i;
+                    steps[i] = levels + (step >> steps_shift) * runs.spacing + step % (1 << steps_shift) * STEP;
+                }
+                for (int lane = 0; lane < PANEL; lane += 4) transpose(sources, lane, offset, bits, steps);
+            }
         }
     }
     return lost_bits == 0;
+}
+
+uint8_t draftline_read(const uint8_t *data, int64_t bytes, bool interleaved) {
+    const int64_t each = run_bytes(8), count = bytes / STREAMS / each - 2, distance = prefetch_distance(interleaved);
+    const Runs runs = {0, each, count * each + STREAM_GAP, interleaved};
+    uint8_t seen = 0;
+    for (int64_t run = 0; run < count * STREAMS; run++) {
+        const uint8_t *levels = data + run_at(&runs, run);
+        Prefetcher ahead = {(uintptr_t)levels + distance, LINE};
+        UNROLL for (int line = 0; line < each; line += LINE) {
+            prefetch(&ahead);
+            seen ^= levels[line];
+        }
+    }
+    return seen;
 }

@@ -1,7 +1,7 @@
 /* Plain C: the reference that every other instruction set must match bit for bit. */
 #include "kernels.h"
 
-enum { LANES = 1, MAX_ROWS = 8, WIDEN_INT8 = false };
+enum { LANES = 1, MAX_ROWS = 8, MAX_SUMS = 8 };
 typedef float Floats;
 
 INLINE Floats splat(float x) { return x; }
@@ -21,20 +21,20 @@ INLINE void store_halves(uint16_t *target, Floats x) {
     else *target = sign | (rest - (112u << 23) + 0xFFF + (rest >> 13 & 1)) >> 13; /* ties to even */
 }
 
-static void multiply_rows(const uint8_t *block, const Activations *x, int rows, int steps, int bits, bool uneven,
-                          Prefetcher *ahead, float (*sums)[PANEL]) {
-    const uint8_t *table = level_table(uneven);
+static void multiply_rows(const Block *b, const Activations *x, int rows, int runs, int bits, float (*sums)[PANEL]) {
+    const uint8_t *table = level_table(b->uneven);
     for (int row = 0; row < rows; row++)
         for (int lane = 0; lane < PANEL; lane++) {
             int32_t dot = x[row].offset;
-            for (int step = 0; step < steps; step++)
-                for (int i = 0; i < 4; i++) {
-                    const uint8_t byte = block[SCALES + step * STEP + 4 * lane + i] ^ flipped_bits(bits);
-                    const int8_t *inputs = x[row].narrow + step * 32 / bits + i;
-                    dot += bits == 8 ? byte * inputs[0] : table[byte & 15] * inputs[0] + table[byte >> 4] * inputs[4];
-                }
+            for (int run = 0; run < runs; run++)
+                for (int step = 0; step < run_bytes(bits) / STEP; step++)
+                    for (int i = 0; i < 4; i++) {
+                        const uint8_t byte = b->levels[run * b->spacing + step * STEP + 4 * lane + i] ^ flipped_bits(bits);
+                        const int8_t *inputs = x[row].narrow + run * RUN + step * 32 / bits + i;
+                        dot += bits == 8 ? byte * inputs[0] : table[byte & 15] * inputs[0] + table[byte >> 4] * inputs[4];
+                    }
             uint16_t scale;
-            memcpy(&scale, block + 2 * lane, 2);
+            memcpy(&scale, b->scales + 2 * lane, 2);
             sums[row][lane] = fused(dot, bits_float((uint32_t)scale << 16) * x[row].scale, sums[row][lane]);
         }
 }

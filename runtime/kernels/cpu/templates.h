@@ -1,5 +1,6 @@
 /* The code that is compiled once for each instruction set. The including file defines the vector type Floats of LANES
- * lanes, with splat, fused (a * b + c), load_halves and store_halves, and what linear_template.h asks for. */
+ * lanes, with splat, fused (a * b + c), load_halves and store_halves, MAX_SUMS (how many of them attention
+ * keeps in registers), and what linear_template.h asks for. */
 #include "scalar_math.h"
 
 INLINE Floats load_floats(const float *source) { Floats v; memcpy(&v, source, sizeof v); return v; }
@@ -10,4 +11,5 @@ INLINE void store_floats(float *target, Floats v) { memcpy(target, &v, sizeof v)
 #include "recurrent_template.h"
 #include "rows_template.h"
 
-#define TEMPLATE_FUNCTIONS quantize_row, multiply_panel, store_head, attend, operate_on_row, convolve, apply_delta_rule
+#define TEMPLATE_FUNCTIONS \
+    sizeof(Activations), quantize_row, multiply_panel, store_head, attend, operate_on_row, convolve, apply_delta_rule

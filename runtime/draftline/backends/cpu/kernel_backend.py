@@ -47,7 +47,6 @@ class KernelBackend:
 
         table = session.metadata[MATRIX_TABLE_KEY]
         matrices = pack_matrices(library, bundle.folder / model.weights, table, settings.threads)
-        self.streamed_bytes = sum(matrix.size for matrix in matrices.values())
         self._binding = session.new_binding()
         self._caches: list[tuple[NDArray[np.float16], NDArray[np.float16]]] = []
         bound: dict[str, NDArray[Any]] = dict(matrices)

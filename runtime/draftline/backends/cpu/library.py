@@ -66,11 +66,17 @@ class KernelLibrary:
         weights: NDArray[Any],
         scales: NDArray[Any],
         out: NDArray[np.uint8],
+        *,
+        interleaved: bool,
     ) -> None:
         if not self.c.draftline_pack(
-            ctypes.byref(shape), weights.ctypes, scales.ctypes, out.ctypes
+            ctypes.byref(shape), weights.ctypes, scales.ctypes, interleaved, out.ctypes
         ):
             raise BundleError("the bundle's weight scales are damaged; export it again")
+
+    def read(self, data: NDArray[np.uint8], *, interleaved: bool) -> None:
+        """As a product reads a matrix, with none of its arithmetic."""
+        self.c.draftline_read(data.ctypes, ctypes.c_int64(data.size), interleaved)
 
 
 def load_library() -> KernelLibrary:

@@ -3,9 +3,11 @@
 import json
 import mmap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,9 @@ from numpy.typing import NDArray
 from draftline.backends.cpu.buffers import allocate
 from draftline.backends.cpu.library import KernelLibrary, MatrixShape
 from draftline.errors import BundleError
+
+_LEAST_TIMED_BYTES, _MOST_TIMED_BYTES, _TIMINGS = 1 << 25, 1 << 28, 3
+_LEAST_GAIN = 1.05
 
 
 def pack_matrices(
@@ -23,7 +28,8 @@ def pack_matrices(
     shapes = [MatrixShape(**matrix["shape"]) for matrix in matrices]
     experts = [matrix.get("experts", 1) for matrix in matrices]
     ends = list(accumulate(map(mul, experts, map(library.packed_bytes, shapes))))
-    packed = np.split(allocate((ends[-1],), np.dtype(np.uint8), huge_pages=True), ends[:-1])
+    buffer = allocate((ends[-1],), np.dtype(np.uint8), huge_pages=True)
+    packed, interleaved = np.split(buffer, ends[:-1]), _interleaving_pays(library, buffer, threads)
 
     def pack(index: int) -> None:
         matrix, shape = matrices[index], shapes[index]
@@ -34,11 +40,31 @@ def pack_matrices(
         for expert, out in enumerate(np.split(packed[index], experts[index])):
             levels = _map(weights, matrix["levels_offset"] + expert * level_bytes, level_bytes)
             scales = _map(weights, matrix["scales_offset"] + expert * scale_bytes, scale_bytes)
-            library.pack(shape, levels, scales, out)
+            library.pack(shape, levels, scales, out, interleaved=interleaved)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(pack, range(len(matrices))))
     return {matrix["input"]: data for matrix, data in zip(matrices, packed, strict=True)}
+
+
+def read_seconds(
+    library: KernelLibrary, data: NDArray[np.uint8], threads: int, *, interleaved: bool
+) -> float:
+    with ThreadPoolExecutor(threads) as pool:
+        began = perf_counter()
+        list(pool.map(partial(library.read, interleaved=interleaved), np.array_split(data, threads)))
+        return perf_counter() - began
+
+
+def _interleaving_pays(library: KernelLibrary, buffer: NDArray[np.uint8], threads: int) -> bool:
+    """It depends on the processor's prefetchers, so it is timed. Either layout gives the same bits."""
+    if buffer.size < _LEAST_TIMED_BYTES:
+        return False
+    timed = partial(read_seconds, library, sample := buffer[:_MOST_TIMED_BYTES], threads)
+    sample[:: mmap.PAGESIZE] = 0  # untouched pages are all the same one
+    times = [[timed(interleaved=choice) for choice in (False, True)] for _ in range(_TIMINGS)]
+    in_order, interleaved = np.min(times, axis=0)
+    return bool(in_order > _LEAST_GAIN * interleaved)
 
 
 def _map(path: Path, offset: int, length: int) -> NDArray[np.uint8]:
