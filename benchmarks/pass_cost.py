@@ -45,7 +45,9 @@ def run_chain(trail: Trail, backend: Backend, context: int, width: int) -> None:
 def active_bytes(bundle: Bundle) -> float:
     """What one row reads of the target's matrices, with their scales in bfloat16."""
     return sum(
-        step.matrix.outputs * step.matrix.inputs * (step.matrix.bits / 8 + 2 / step.matrix.block)
+        step.matrix.outputs
+        * step.matrix.inputs
+        * (step.matrix.bits / 8 + 2 / step.matrix.block)
         * (step.count if isinstance(step, Gathered) else 1)
         for step in read_program(bundle, "target").steps
         if isinstance(step, Linear | Gathered)

@@ -108,7 +108,9 @@ class _Run:
         )
         packed = np.empty((matrix.experts, library.packed_bytes(shape)), np.uint8)
         for expert, out in enumerate(packed):
-            library.pack(shape, *matrix.read(expert * outputs, (expert + 1) * outputs), out, interleaved=True)
+            library.pack(
+                shape, *matrix.read(expert * outputs, (expert + 1) * outputs), out, interleaved=True
+            )
         norm = step.norm if isinstance(step, Linear) else None
         *inputs, y = self._addresses(packed, step.x, norm, step.bias, step.residual, step.y)
         call = structures.Linear(shape, *inputs, norm.epsilon if norm else 0, len(self._tokens), y)

@@ -52,12 +52,14 @@ def read_seconds(
 ) -> float:
     with ThreadPoolExecutor(threads) as pool:
         began = perf_counter()
-        list(pool.map(partial(library.read, interleaved=interleaved), np.array_split(data, threads)))
+        list(
+            pool.map(partial(library.read, interleaved=interleaved), np.array_split(data, threads))
+        )
         return perf_counter() - began
 
 
 def _interleaving_pays(library: KernelLibrary, buffer: NDArray[np.uint8], threads: int) -> bool:
-    """It depends on the processor's prefetchers, so it is timed. Either layout gives the same bits."""
+    """It depends on the processor's prefetchers, so it is timed. Both give the same bits."""
     if buffer.size < _LEAST_TIMED_BYTES:
         return False
     timed = partial(read_seconds, library, sample := buffer[:_MOST_TIMED_BYTES], threads)
