@@ -3,10 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import draftline
+from draftline.backends.host_logits import HostLogits
 from draftline.bundle.folder import open_bundle
+from draftline.drafters.foreign_guesses import completions
+from draftline.planning.tree import Node
 from draftline.text.translation import Translation
 from models.test_text import sentencepiece
 from support.bundles import STORY, export, open_parts
@@ -57,15 +61,62 @@ def test_the_draft_reads_the_same_text_in_its_own_template_with_one_bos(bundle):
             assert read.decode() == expected
 
 
+def with_merges(folder, *merges):
+    """A checkpoint whose tokens are the bytes, and then only these."""
+    write_checkpoint(folder, vocab_size=259 + len(merges), max_position_embeddings=1024)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = {text: n for text, n in tokenizer["model"]["vocab"].items() if n < 259}
+    vocabulary |= {"".join(pair): n for n, pair in enumerate(merges, 259)}
+    tokenizer["model"] |= {"vocab": vocabulary, "merges": merges}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def spelled_apart(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("apart")
+    target = with_merges(folder / "target", ("h", "e"), ("b", "s"))
+    merges = [("h", "e"), ("o", "b"), ("h", "ob"), ("hob", "s"), ("he", "n"), ("Ċ", "Ċ")]
+    return export(folder / "bundle", target, with_merges(folder / "draft", *merges))
+
+
+@pytest.mark.parametrize(
+    ("spelled", "expected"),
+    [
+        ([b"h"], [[b"o", b"bs"], [b"o", b"b"]]),  # for "hen", the target would have written "he"
+        ([b"h", b"o"], [[b"bs"], [b"b"]]),
+    ],
+)
+def test_a_word_that_the_target_began_is_completed(spelled_apart, spelled, expected):
+    opened = open_bundle(spelled_apart)
+    translation = Translation(opened, opened.manifest.draft_text)
+    target, draft = translation.target, translation.draft
+    row = np.zeros(265, np.float32)
+    row[[draft.token_for(text) for text in (b"hen", b"hobs", b"hob")]] = 12, 11, 10
+    steps = [(HostLogits(row, "draft"), draft.token_for(text)) for text in spelled]
+    guesses = sorted(completions(translation, target.token_for(spelled[-1]), steps), reverse=True)
+    found = [[target.bytes_of(t) for t in guess.tokens] for guess in guesses if guess.tokens]
+    assert found[:2] == expected
+
+
+def test_a_blank_line_is_spelled_as_it_is_before_a_word(spelled_apart):
+    parts = open_parts(spelled_apart)
+    with parts.pipeline as pipeline:
+        sessions = [
+            parts.engine.drafters["model"].open(pipeline.tokenize(text), None)
+            for text in ("a\n\n", "a\n\nb")
+        ]
+        before, whole = (session._tokens + session._spell(Node(0)) for session in sessions)
+    assert before == whole[:-1]
+
+
 def test_the_target_under_other_ids_is_still_right_late_in_a_long_answer(tmp_path):
     """The draft is the target with a token renamed. With no merges, any text has one spelling."""
-    target = write_checkpoint(tmp_path / "target", vocab_size=259, max_position_embeddings=1024)
-    tokenizer = json.loads((target / "tokenizer.json").read_text())
-    vocabulary = {text: n for text, n in tokenizer["model"]["vocab"].items() if n < 259}
-    tokenizer["model"] |= {"vocab": vocabulary, "merges": []}
-    (target / "tokenizer.json").write_text(json.dumps(tokenizer))
+    target = with_merges(tmp_path / "target")
     draft = shutil.copytree(target, tmp_path / "draft")
-    (draft / "tokenizer.json").write_text(json.dumps(tokenizer).replace("<pad>", "<unk>"))
+    (draft / "tokenizer.json").write_text(
+        (target / "tokenizer.json").read_text().replace("<pad>", "<unk>")
+    )
     unspelled = {0: -100, 1: -100}
     with draftline.load(export(tmp_path / "bundle", target, draft), threads=1) as pipeline:
         options = {"drafter": "model", "draft_length": 3, "logit_bias": unspelled}

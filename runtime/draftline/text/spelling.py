@@ -1,9 +1,13 @@
 """Tokens as bytes and back, with no normalizer or added space between, for pieces of a text."""
 
 import re
-from functools import lru_cache
+from bisect import bisect
+from functools import cached_property, lru_cache
 
+import numpy as np
 import tokenizers
+
+from draftline.arrays import Ids
 
 # About where tokenizers cut a text before they merge its bytes.
 PIECE = re.compile(rb" ?\S{1,32}|\s{1,32}(?!\S)|\s")
@@ -40,6 +44,19 @@ class Spelling:
         written = self._written(text)
         token: int | None = self._model.token_to_id(written) if written else None
         return token
+
+    def longer_than(self, text: bytes) -> Ids:
+        """The tokens that start with it, and go on."""
+        texts, ids = self._in_order
+        return ids[bisect(texts, text) : bisect(texts, text + b"\xff")]
+
+    @cached_property
+    def _in_order(self) -> tuple[list[bytes], Ids]:
+        tokens = range(self._tokenizer.get_vocab_size(with_added_tokens=False))
+        pairs = sorted(
+            (self._bytes_of(token), token) for token in tokens if token not in self._added
+        )
+        return [text for text, _ in pairs], np.array([token for _, token in pairs])
 
     def _bytes_of(self, token: int) -> bytes:
         if token in self._added:

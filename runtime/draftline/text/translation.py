@@ -56,7 +56,17 @@ class Translation:
         """The target's token for the two together, where it has one."""
         if not (added := self.draft.bytes_of(draft_token)):
             return None
-        return self.target.token_for(self.target.bytes_of(target_token) + added)
+        whole = self.target.bytes_of(target_token) + added
+        # Blanks merge or not by what follows them.
+        return None if whole.isspace() else self.target.token_for(whole)
+
+    def after(self, target_token: int, text: bytes) -> tuple[int, ...]:
+        """The target's tokens for the rest of a word, unless it would start the word otherwise."""
+        whole = self.target.bytes_of(target_token) + text
+        if whole.isspace():
+            return self.target.merged(text)
+        tokens = self.target.merged(whole)
+        return tokens[1:] if tokens[:1] == (target_token,) else ()
 
 
 def _seams(bundle: Bundle, text: TextInfo, roles: tuple[str, ...]) -> list[bytes]:
