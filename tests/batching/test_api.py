@@ -232,7 +232,7 @@ next(pipeline.stream([6]))"""
 @pytest.mark.parametrize("size", [3_000_000, "3MB", "3 mb", "2930KiB", "0.003G"])
 def test_cache_memory_bounds_the_caches(tiny_bundle, size):
     with draftline.load(tiny_bundle(), cache_memory=size) as pipeline:
-        arrays = [(b._keys, b._values) for b in pipeline._backends.values()]
+        arrays = [pair for backend in pipeline._backends.values() for pair in backend._caches]
         assert 2_950_000 < sum(array.nbytes for pair in arrays for array in pair) <= 3_000_320
 
 

@@ -154,9 +154,8 @@ def test_a_graph_with_spare_rows_writes_only_its_own_to_the_cache(driver, tiny_b
     loaded = open_parts(tiny_bundle(), device="cuda", max_context=3 * PAGE)
     with loaded.pipeline:
         backend = loaded.backends["target"]
-        caches = [
-            driver.device.live[at] for at in (backend._buffers.keys, backend._buffers.cached_values)
-        ]
+        (addresses,) = backend._buffers._caches
+        caches = [driver.device.live[at] for at in addresses]
         prefill(backend, 0, 0, PROMPT[:30])
         for cache in caches:
             cache[:] = 1

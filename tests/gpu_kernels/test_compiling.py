@@ -75,8 +75,9 @@ def test_they_compile_to_wide_loads_and_tensor_cores_with_no_spills(tmp_path, ma
     kernels = disassembly(tmp_path / "kernels.cubin")
     assert {name.partition("__")[0] for name in kernels} == KERNELS.keys()
     for name, code in kernels.items():
-        assert ("IMMA.16832.U8.S8" in code) == name.startswith("linear")
-        if name.startswith(("linear", "attention")):
+        multiplies_bytes = name.startswith(("linear", "gathered_4", "gathered_8"))
+        assert ("IMMA.16832.U8.S8" in code) == multiplies_bytes, name
+        if multiplies_bytes or name.startswith("attention"):
             assert re.search(r"LDG(STS)?\.E\.(EF\.|BYPASS\.)?128", code), name
 
 

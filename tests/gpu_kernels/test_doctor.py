@@ -49,7 +49,7 @@ def test_it_names_what_differs(small_models, cli):
     with emulated_gpu(compiled=emulator.library(("rows.cuh", "level - 128.0f", "level - 127.0f"))):
         status, out, err = cli("doctor", "--gpu-test")
     assert status == 1 and "the first being 'embedding'" in err
-    assert "ok       norm, sums" in out and "DIFFERS  large in int8, logits" in out
+    assert "ok       embedding in float32" in out and "DIFFERS  large in int8, logits" in out
     assert "8 over 1" in out
 
 

@@ -269,7 +269,7 @@ def test_a_cache_of_no_stated_size_takes_a_quarter_of_what_is_spare(
     if contexts:
         assert {backend.page_count * backend.page_size for backend in backends} == {512 * contexts}
     else:
-        used = sum(backend._keys.nbytes + backend._values.nbytes for backend in backends)
+        used = sum(keys.nbytes + values.nbytes for b in backends for keys, values in b._caches)
         assert 0.2 * limit < used < 0.25 * limit
 
 
