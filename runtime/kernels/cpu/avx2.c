@@ -2,10 +2,12 @@
 #include <immintrin.h>
 
 /* vpmaddubsw saturates on 8-bit weights, so they are multiplied as 16-bit values. */
-#define WIDEN_INT8 true
+#define SHORT_SUMS true
 #include "kernels.h"
 
-enum { LANES = 8, MAX_ROWS = 5, MAX_SUMS = 8 };
+enum { LANES = 8, MAX_ROWS = 8, MAX_SUMS = 8, PAIRED_ROWS = 5 /* the most that can take two vectors at once */ };
+/* Uneven levels cost more to unpack, so more rows share that work. */
+#define ROWS_IN_A_GROUP(m) ((m)->uneven ? MAX_ROWS : PAIRED_ROWS)
 typedef __m256 Floats;
 
 INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
@@ -27,7 +29,7 @@ INLINE void accumulate(const uint8_t *scales, __m256i dot, const Activations *x,
     _mm256_store_ps(sums, fused(_mm256_cvtepi32_ps(dot), scale, _mm256_load_ps(sums)));
 }
 
-/* These take one half of the panel. */
+/* It takes one half of the panel. */
 INLINE void dot_int8(const Block *b, int half, const Activations *x, const int rows, const int runs, __m256i (*dots)[2]) {
     const __m256i low_bytes = _mm256_set1_epi16(0xFF);
     for (int64_t run = 0; run < runs; run++) {
@@ -54,56 +56,74 @@ INLINE void dot_int8(const Block *b, int half, const Activations *x, const int r
     }
 }
 
-/* It adds as many products as a 16-bit sum can hold before it widens them. Even levels need no table, and are smaller. */
-INLINE void dot_int4(const Block *b, int half, const Activations *x, const int rows, const int runs, const bool uneven,
-                     __m256i (*dots)[2]) {
+/* Even levels need no table, and are small enough for a 16-bit sum to hold a span. Uneven ones need plan_short_sums() for that. */
+typedef enum { BYTES, EVEN, UNEVEN_IN_SPANS, UNEVEN_IN_PAIRS } Method;
+
+INLINE void dot_int4(const Block *b, int first_vector, const int vectors, const Activations *x, const int rows, const int runs,
+                     const Method method, __m256i (*dots)[2]) {
     const __m256i low_nibbles = _mm256_set1_epi8(15);
     const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)level_table(true)));
-    const int words = uneven ? 4 : 8, in_a_sum = uneven ? 2 : 8;
+    const int words = (method == UNEVEN_IN_PAIRS ? RUN : SHORT_SPAN) / 4, in_a_sum = method == UNEVEN_IN_PAIRS ? 2 : words;
     for (int64_t first = 0; first < runs; first += words / 4) {
         __m256i partial[MAX_ROWS][2];
         UNROLL for (int word = 0; word < words; word++) {
             const int64_t run = first + word / 4, step = word / 2 % 2;
-            const uint8_t *line = b->levels + run * b->spacing + step * STEP + half * LINE;
+            const uint8_t *line = b->levels + run * b->spacing + step * STEP + 32 * first_vector;
             __m256i w[2];
-            if (word % 2 == 0) __builtin_prefetch((const void *)ahead_of(b, run, 2 * half + step).address);
-            UNROLL for (int v = 0; v < 2; v++) {
+            if (word % 2 == 0 && (vectors == 2 || step == 0))
+                __builtin_prefetch((const void *)ahead_of(b, run, first_vector + step).address);
+            UNROLL for (int v = 0; v < vectors; v++) {
                 w[v] = _mm256_and_si256(_mm256_srli_epi16(load(line + 32 * v), word % 2 * 4), low_nibbles);
-                if (uneven) w[v] = _mm256_shuffle_epi8(table, w[v]);
+                if (method != EVEN) w[v] = _mm256_shuffle_epi8(table, w[v]);
                 PIN(w[v]);
             }
             UNROLL for (int row = 0; row < rows; row++) {
                 const __m256i inputs = broadcast(x[row].narrow + first * RUN + 4 * word);
-                UNROLL for (int v = 0; v < 2; v++) {
-                    const __m256i products = _mm256_maddubs_epi16(w[v], inputs);
-                    partial[row][v] = word % in_a_sum ? _mm256_add_epi16(partial[row][v], products) : products;
-                    PIN(partial[row][v]);
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    __m256i sum = _mm256_maddubs_epi16(w[v], inputs);
+                    if (word % in_a_sum) sum = _mm256_add_epi16(partial[row][v], sum);
+                    else if (method == UNEVEN_IN_SPANS) sum = _mm256_add_epi16(sum, broadcast(x[row].short_offsets[first / 2]));
+                    PIN(sum);
+                    partial[row][v] = sum;
                 }
             }
             if ((word + 1) % in_a_sum == 0)
                 UNROLL for (int row = 0; row < rows; row++)
-                    UNROLL for (int v = 0; v < 2; v++) {
+                    UNROLL for (int v = 0; v < vectors; v++) {
                         dots[row][v] = _mm256_add_epi32(dots[row][v], _mm256_madd_epi16(partial[row][v], _mm256_set1_epi16(1)));
-                        if (uneven) PIN(dots[row][v]);
+                        if (method == UNEVEN_IN_PAIRS) PIN(dots[row][v]);
                     }
         }
     }
 }
 
-INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
-    for (int half = 0; half < 2; half++) {
+INLINE void multiply_by(const Method method, const Block *b, const Activations *x, const int rows, const int runs, float (*sums)[PANEL]) {
+    const int vectors = rows > PAIRED_ROWS ? 1 : 2;
+    for (int first = 0; first < PANEL / LANES; first += vectors) {
         __m256i dots[MAX_ROWS][2];
+        UNROLL for (int row = 0; row < rows; row++) {
+            const int32_t offset = method == UNEVEN_IN_SPANS ? 0 : method == EVEN ? x[row].offset / ZERO_OF_FOUR_BITS * 8 : x[row].offset;
+            dots[row][0] = dots[row][1] = _mm256_set1_epi32(offset);
+        }
+        if (method == BYTES) dot_int8(b, first / 2, x, rows, runs, dots);
+        else dot_int4(b, first, vectors, x, rows, runs, method, dots);
         UNROLL for (int row = 0; row < rows; row++)
-            dots[row][0] = dots[row][1] = _mm256_set1_epi32(bits == 8 || b->uneven ? x[row].offset : x[row].offset / ZERO_OF_FOUR_BITS * 8);
-        if (bits == 8) dot_int8(b, half, x, rows, runs, dots);
-        else if (b->uneven) dot_int4(b, half, x, rows, runs, true, dots);
-        else dot_int4(b, half, x, rows, runs, false, dots);
-        UNROLL for (int row = 0; row < rows; row++)
-            UNROLL for (int v = 0; v < 2; v++) {
-                const int lane = (2 * half + v) * LANES;
+            UNROLL for (int v = 0; v < vectors; v++) {
+                const int lane = (first + v) * LANES;
                 accumulate(b->scales + 2 * lane, dots[row][v], x + row, sums[row] + lane);
             }
     }
+}
+
+INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
+    if (bits == 8 || !b->uneven) {
+        if (rows <= PAIRED_ROWS) multiply_by(bits == 8 ? BYTES : EVEN, b, x, rows, runs, sums);
+        return;
+    }
+    bool fits = true;
+    UNROLL for (int row = 0; row < rows; row++) fits &= x[row].fits_short_sums;
+    if (fits) multiply_by(UNEVEN_IN_SPANS, b, x, rows, runs, sums);
+    else multiply_by(UNEVEN_IN_PAIRS, b, x, rows, runs, sums);
 }
 
 #include "templates.h"

@@ -83,9 +83,10 @@ INLINE const uint8_t *level_table(bool uneven) {
     return tables[uneven];
 }
 
-#ifndef WIDEN_INT8 /* by an instruction set that multiplies 16-bit values */
-#define WIDEN_INT8 false
+#ifndef SHORT_SUMS /* by an instruction set that adds products of bytes in 16 bits */
+#define SHORT_SUMS false
 #endif
+enum { MAX_INT4_BLOCK = 64, SHORT_SPAN = 32 /* inputs that two such sums share */ };
 
 /* One block of one row of activations, as int8 values. Its size depends on the instruction set. */
 typedef struct {
@@ -93,7 +94,12 @@ typedef struct {
     int32_t offset; /* cancels the weights' zero point */
     union {
         _Alignas(INPUT_ALIGNMENT) int8_t narrow[MAX_BLOCK];
-        int16_t wide[WIDEN_INT8 ? MAX_BLOCK : 1];
+        int16_t wide[SHORT_SUMS ? MAX_BLOCK : 1];
+        struct {
+            int8_t in_narrow[MAX_INT4_BLOCK];
+            int16_t short_offsets[MAX_INT4_BLOCK / SHORT_SPAN][2];
+            bool fits_short_sums;
+        };
         float whole[FLOAT_BLOCK];
     };
 } Activations;

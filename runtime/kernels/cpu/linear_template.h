@@ -1,10 +1,30 @@
 /* The matrix product. Each instruction set defines:
  *
  *   MAX_ROWS            how many rows its registers hold
+ *   ROWS_IN_A_GROUP(m)  optionally, how many of them to take at once for a matrix
  *   multiply_rows(...)  sums[row][lane] += dot(weights[lane], x[row]) * (scales[lane] * x[row].scale)
  *                       over one block, calling prefetch() once for each line of each run
  */
 enum { ROW_TILE = 96, SCALES_AHEAD = 4 * SCALES };
+
+#ifndef ROWS_IN_A_GROUP
+#define ROWS_IN_A_GROUP(m) MAX_ROWS
+#endif
+
+/* A 16-bit sum may wrap on its way. With the zero point cancelled it still ends right, if no weights can take it out of range.
+ * One sum takes the first two of every four inputs, and the other the last two. */
+static void plan_short_sums(const int32_t *levels, int count, Activations *out) {
+    out->fits_short_sums = true;
+    for (int span = 0; span < count / SHORT_SPAN; span++, levels += SHORT_SPAN) {
+        int32_t sums[4] = {0}, sizes[4] = {0};
+        for (int word = 0; word < SHORT_SPAN; word += 4)
+            for (int i = 0; i < 4; i++) sums[i] += levels[word + i], sizes[i] += MAX(levels[word + i], -levels[word + i]);
+        for (int i = 0; i < 4; i += 2) {
+            out->short_offsets[span][i / 2] = (int16_t)(-(sums[i] + sums[i + 1]) * ZERO_OF_FOUR_BITS);
+            out->fits_short_sums &= (sizes[i] + sizes[i + 1]) * ZERO_OF_FOUR_BITS <= INT16_MAX;
+        }
+    }
+}
 
 static void quantize_block(const float *x, const MatrixShape *m, Activations *out) {
     const int count = m->block;
@@ -20,7 +40,8 @@ static void quantize_block(const float *x, const MatrixShape *m, Activations *ou
     }
     out->scale = level_size(peak);
     out->offset = -sum * (m->bits == 8 ? 128 : ZERO_OF_FOUR_BITS);
-    if (WIDEN_INT8 && m->bits == 8) {
+    if (SHORT_SUMS && m->uneven) plan_short_sums(levels, count, out);
+    if (SHORT_SUMS && m->bits == 8) {
         /* Even inputs, then odd ones, as a mask and a shift separate the weights' bytes. */
         for (int i = 0; i < count; i += 4) {
             out->wide[i] = levels[i];
@@ -73,7 +94,7 @@ static void finish_row(const Linear *l, int64_t panel, int64_t row, float *sums)
 INLINE void multiply_tile(const Linear *l, int64_t first_block, const Activations *x, const int rows, const int bits,
                           const int runs_in_block, float (*sums)[PANEL]) {
     const Runs runs = runs_of(&l->shape, *l->packed);
-    const int groups = CEIL_DIV(rows, MAX_ROWS), smaller = rows / groups, larger_groups = rows % groups;
+    const int groups = CEIL_DIV(rows, ROWS_IN_A_GROUP(&l->shape)), smaller = rows / groups, larger_groups = rows % groups;
     const int64_t stride = CEIL_DIV(LINE, groups), share_of_run = stride * run_bytes(bits) / LINE;
     const int64_t end = first_block + block_count(&l->shape), distance = prefetch_distance(runs.interleaved);
     Block b = {.spacing = runs.spacing, .uneven = l->shape.uneven, .ahead_spacing = runs.interleaved ? runs.spacing : share_of_run};
