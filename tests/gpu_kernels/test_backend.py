@@ -15,6 +15,8 @@ from draftline.backends.reference_run import first_pages, sequence_logits, stack
 from draftline.bench.gpu_test.random_models import Shape, random_model
 from draftline.bundle.head_format import HEAD_NAMES
 from draftline.bundle.kernel_format import PAGE
+from draftline.bundle.program import Linear
+from draftline.bundle.program_reader import read_program
 from gpu import emulator
 from gpu.double import fake_gpu
 from gpu.emulator import emulated_gpu, needs_emulator
@@ -23,6 +25,7 @@ from heads.steering import FEW_TOKENS
 from models.families import EVERY_FAMILY, TOKENS
 from support.bundles import REAL_MODEL, STORY, export, open_parts
 from support.passes import prefill, rows_of
+from support.tiny import write_checkpoint
 
 pytestmark = needs_emulator
 RELEASE = Path(__file__).parents[1] / "releases" / "8fa1eff"
@@ -37,6 +40,21 @@ def test_every_family_has_the_cpus_bits(driver, family_pair, tmp_path, family, p
         expected = sequence_logits(cpu.backends["target"], TOKENS[:72], 40)
         actual = sequence_logits(gpu.backends["target"], TOKENS[:72], 40, decoys=True)
     assert actual.tobytes() == expected.tobytes()
+
+
+def test_a_deep_int4_target_has_int8_down_projections_at_its_ends(driver, tmp_path):
+    source = write_checkpoint(tmp_path / "deep", num_hidden_layers=12, intermediate_size=128)
+    folder = export(tmp_path / "bundle", source, source, precision="int4")
+    with on_both(folder) as (cpu, gpu):
+        expected, actual = (sequence_logits(s.backends["target"], PROMPT, 30) for s in (cpu, gpu))
+    assert actual.tobytes() == expected.tobytes()
+
+    def down_bits(role):
+        steps = read_program(cpu.bundle, role).steps
+        return [s.matrix.bits for s in steps if isinstance(s, Linear) and s.matrix.inputs == 128]
+
+    assert down_bits("target") == [8, *[4] * 10, 8]
+    assert down_bits("draft") == [4] * 12
 
 
 @pytest.mark.parametrize(

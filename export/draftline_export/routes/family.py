@@ -15,6 +15,7 @@ from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.models.families import describe
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.networks import write_network
+from draftline_export.weights.mix import mixed_for_draft, mixed_for_target
 from draftline_export.weights.rounded import RoundedCheckpoint
 from draftline_export.weights.sizes import matrix_bytes, network_bytes
 
@@ -27,9 +28,8 @@ class FamilyRoute:
     def __init__(self, job: ModelJob) -> None:
         self.job = job
         model = describe(job.source, job.max_context)
-        if (job.role, job.device, job.precision) == ("draft", "cpu", "int4"):
-            # Its logits are only guesses, and in int8 they would take a third of a step.
-            model = replace(model, head=replace(model.head, name="guesses", sensitive=False))
+        if (job.device, job.precision) == ("cpu", "int4"):
+            model = mixed_for_draft(model) if job.role == "draft" else mixed_for_target(model)
         check_device(model, job.device)
         self._architecture = model
         self.max_positions = model.max_positions
