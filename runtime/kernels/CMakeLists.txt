@@ -31,7 +31,9 @@ target_link_libraries(draftline_kernels PRIVATE m)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   target_sources(draftline_kernels PRIVATE cpu/avx2.c cpu/avx512.c)
-  set_source_files_properties(cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  # GCC hoists what int4's two ways of summing share, which then no longer fits in the registers.
+  set_source_files_properties(cpu/avx2.c PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;$<$<C_COMPILER_ID:GNU>:-fno-code-hoisting>")
   set_source_files_properties(cpu/avx512.c PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512vnni;-mfma")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")

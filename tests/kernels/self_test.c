@@ -89,16 +89,16 @@ static void test_linear(const InstructionSet *set, MatrixShape m, int64_t rows, 
 }
 
 /* The lowest level, times inputs that bring a 16-bit sum to its last value and just past it. */
-static void test_short_sums(const InstructionSet *set, int64_t rows) {
-    const MatrixShape m = {1, 32, 4, 32, GATE_NONE, true};
-    uint8_t levels[16] = {0}, *packed = malloc(draftline_packed_bytes(&m));
+static void test_short_sums(const InstructionSet *set, int64_t block, int64_t rows, int64_t row) {
+    const MatrixShape m = {1, block, 4, block, GATE_NONE, true};
+    uint8_t levels[32] = {0}, *packed = malloc(draftline_packed_bytes(&m));
     EXPECT(draftline_pack(&m, levels, (float[]){1}, false, packed));
     for (int total = 1022; total <= 1025; total++) {
-        float x[8][32] = {{0}}, y[8], *last = x[rows - 1];
+        float x[8 * 64] = {0}, y[8], *last = x + (row + 1) * block - 32;
         for (int word = 0; word < 32; word += 4) last[word] = -127;
         last[1] = 8 * 127 - total;
-        EXPECT(!run_linear(set, &pool, &(Linear){m, packed, *x, .rows = rows, .y = y}));
-        EXPECT(fabsf(y[rows - 1] - 32 * total) < 0.1f);
+        EXPECT(!run_linear(set, &pool, &(Linear){m, packed, x, .rows = rows, .y = y}));
+        for (int64_t each = 0; each < rows; each++) EXPECT(fabsf(y[each] - (each == row ? 32 * total : 0)) < 0.1f);
     }
     free(packed);
 }
@@ -218,7 +218,8 @@ int main(void) {
             for (size_t w = 0; w < COUNT(widths); w++) test_linear(set, shapes[s], widths[w], w % 2, false);
             test_linear(set, shapes[s], 3, false, true);
         }
-        for (int64_t rows = 1; rows <= 8; rows++) test_short_sums(set, rows);
+        for (int64_t rows = 1; rows <= 8; rows++)
+            for (int64_t row = 0; row < rows; row++) test_short_sums(set, 32, rows, row), test_short_sums(set, 64, rows, row);
         for (size_t i = 0; i < 2 * COUNT(attentions); i++) test_attention(set, attentions[i / 2], i % 2);
         printf("%s %016llx\n", set->name, (unsigned long long)digest);
     }

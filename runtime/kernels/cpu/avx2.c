@@ -5,9 +5,7 @@
 #define SHORT_SUMS true
 #include "kernels.h"
 
-enum { LANES = 8, MAX_ROWS = 8, MAX_SUMS = 8, PAIRED_ROWS = 5 /* the most that can take two vectors at once */ };
-/* Uneven levels cost more to unpack, so more rows share that work. */
-#define ROWS_IN_A_GROUP(m) ((m)->uneven ? MAX_ROWS : PAIRED_ROWS)
+enum { LANES = 8, VECTORS = PANEL / LANES, MAX_ROWS = 5, MAX_SUMS = 8 };
 typedef __m256 Floats;
 
 INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
@@ -23,10 +21,13 @@ INLINE __m256i broadcast(const void *source) { return _mm256_set1_epi32(load_wor
 /* Stops the compiler from regrouping a chain of additions into more registers than there are. */
 #define PIN(vector) __asm__("" : "+x"(vector))
 
-INLINE void accumulate(const uint8_t *scales, __m256i dot, const Activations *x, float *sums) {
+INLINE Floats load_scales(const uint8_t *scales) {
     const __m256i widened = _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)scales));
-    const Floats scale = _mm256_castsi256_ps(_mm256_slli_epi32(widened, 16)) * splat(x->scale);
-    _mm256_store_ps(sums, fused(_mm256_cvtepi32_ps(dot), scale, _mm256_load_ps(sums)));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(widened, 16));
+}
+
+INLINE void accumulate(Floats scales, __m256i dot, const Activations *x, float *sums) {
+    _mm256_store_ps(sums, fused(_mm256_cvtepi32_ps(dot), scales * splat(x->scale), _mm256_load_ps(sums)));
 }
 
 /* It takes one half of the panel. */
@@ -59,27 +60,31 @@ INLINE void dot_int8(const Block *b, int half, const Activations *x, const int r
 /* Even levels need no table, and are small enough for a 16-bit sum to hold a span. Uneven ones need plan_short_sums() for that. */
 typedef enum { BYTES, EVEN, UNEVEN_IN_SPANS, UNEVEN_IN_PAIRS } Method;
 
-INLINE void dot_int4(const Block *b, int first_vector, const int vectors, const Activations *x, const int rows, const int runs,
-                     const Method method, __m256i (*dots)[2]) {
-    const __m256i low_nibbles = _mm256_set1_epi8(15);
+/* A step holds two words for each output, in its low nibbles and its high ones. */
+INLINE __m256i unpack(const uint8_t *nibbles, int word, const bool uneven) {
     const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)level_table(true)));
+    const __m256i levels = _mm256_and_si256(_mm256_srli_epi16(load(nibbles), word % 2 * 4), _mm256_set1_epi8(15));
+    return uneven ? _mm256_shuffle_epi8(table, levels) : levels;
+}
+
+INLINE __m256i add_pairs(__m256i shorts) { return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
+
+INLINE void dot_int4(const Block *b, int half, const Activations *x, const int rows, const int runs, const Method method, __m256i (*dots)[2]) {
     const int words = (method == UNEVEN_IN_PAIRS ? RUN : SHORT_SPAN) / 4, in_a_sum = method == UNEVEN_IN_PAIRS ? 2 : words;
     for (int64_t first = 0; first < runs; first += words / 4) {
         __m256i partial[MAX_ROWS][2];
         UNROLL for (int word = 0; word < words; word++) {
             const int64_t run = first + word / 4, step = word / 2 % 2;
-            const uint8_t *line = b->levels + run * b->spacing + step * STEP + 32 * first_vector;
+            const uint8_t *line = b->levels + run * b->spacing + step * STEP + half * LINE;
             __m256i w[2];
-            if (word % 2 == 0 && (vectors == 2 || step == 0))
-                __builtin_prefetch((const void *)ahead_of(b, run, first_vector + step).address);
-            UNROLL for (int v = 0; v < vectors; v++) {
-                w[v] = _mm256_and_si256(_mm256_srli_epi16(load(line + 32 * v), word % 2 * 4), low_nibbles);
-                if (method != EVEN) w[v] = _mm256_shuffle_epi8(table, w[v]);
+            if (word % 2 == 0) __builtin_prefetch((const void *)ahead_of(b, run, 2 * half + step).address);
+            UNROLL for (int v = 0; v < 2; v++) {
+                w[v] = unpack(line + 32 * v, word, method != EVEN);
                 PIN(w[v]);
             }
             UNROLL for (int row = 0; row < rows; row++) {
                 const __m256i inputs = broadcast(x[row].narrow + first * RUN + 4 * word);
-                UNROLL for (int v = 0; v < vectors; v++) {
+                UNROLL for (int v = 0; v < 2; v++) {
                     __m256i sum = _mm256_maddubs_epi16(w[v], inputs);
                     if (word % in_a_sum) sum = _mm256_add_epi16(partial[row][v], sum);
                     else if (method == UNEVEN_IN_SPANS) sum = _mm256_add_epi16(sum, broadcast(x[row].short_offsets[first / 2]));
@@ -89,8 +94,8 @@ INLINE void dot_int4(const Block *b, int first_vector, const int vectors, const 
             }
             if ((word + 1) % in_a_sum == 0)
                 UNROLL for (int row = 0; row < rows; row++)
-                    UNROLL for (int v = 0; v < vectors; v++) {
-                        dots[row][v] = _mm256_add_epi32(dots[row][v], _mm256_madd_epi16(partial[row][v], _mm256_set1_epi16(1)));
+                    UNROLL for (int v = 0; v < 2; v++) {
+                        dots[row][v] = _mm256_add_epi32(dots[row][v], add_pairs(partial[row][v]));
                         if (method == UNEVEN_IN_PAIRS) PIN(dots[row][v]);
                     }
         }
@@ -98,26 +103,24 @@ INLINE void dot_int4(const Block *b, int first_vector, const int vectors, const 
 }
 
 INLINE void multiply_by(const Method method, const Block *b, const Activations *x, const int rows, const int runs, float (*sums)[PANEL]) {
-    const int vectors = rows > PAIRED_ROWS ? 1 : 2;
-    for (int first = 0; first < PANEL / LANES; first += vectors) {
+    for (int half = 0; half < 2; half++) {
         __m256i dots[MAX_ROWS][2];
         UNROLL for (int row = 0; row < rows; row++) {
             const int32_t offset = method == UNEVEN_IN_SPANS ? 0 : method == EVEN ? x[row].offset / ZERO_OF_FOUR_BITS * 8 : x[row].offset;
             dots[row][0] = dots[row][1] = _mm256_set1_epi32(offset);
         }
-        if (method == BYTES) dot_int8(b, first / 2, x, rows, runs, dots);
-        else dot_int4(b, first, vectors, x, rows, runs, method, dots);
+        if (method == BYTES) dot_int8(b, half, x, rows, runs, dots);
+        else dot_int4(b, half, x, rows, runs, method, dots);
+        const uint8_t *own = b->scales + half * SCALES / 2;
+        const Floats scales[2] = {load_scales(own), load_scales(own + 2 * LANES)};
         UNROLL for (int row = 0; row < rows; row++)
-            UNROLL for (int v = 0; v < vectors; v++) {
-                const int lane = (first + v) * LANES;
-                accumulate(b->scales + 2 * lane, dots[row][v], x + row, sums[row] + lane);
-            }
+            UNROLL for (int v = 0; v < 2; v++) accumulate(scales[v], dots[row][v], x + row, sums[row] + (2 * half + v) * LANES);
     }
 }
 
 INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
     if (bits == 8 || !b->uneven) {
-        if (rows <= PAIRED_ROWS) multiply_by(bits == 8 ? BYTES : EVEN, b, x, rows, runs, sums);
+        multiply_by(bits == 8 ? BYTES : EVEN, b, x, rows, runs, sums);
         return;
     }
     bool fits = true;
@@ -126,6 +129,9 @@ INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, 
     else multiply_by(UNEVEN_IN_PAIRS, b, x, rows, runs, sums);
 }
 
+#define OWN_INT4_TILES
 #include "templates.h"
+
+#include "avx2_int4_tiles.h"
 
 const InstructionSet avx2_kernels = {"avx2", TEMPLATE_FUNCTIONS};

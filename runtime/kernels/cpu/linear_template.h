@@ -1,14 +1,16 @@
 /* The matrix product. Each instruction set defines:
  *
  *   MAX_ROWS            how many rows its registers hold
- *   ROWS_IN_A_GROUP(m)  optionally, how many of them to take at once for a matrix
  *   multiply_rows(...)  sums[row][lane] += dot(weights[lane], x[row]) * (scales[lane] * x[row].scale)
  *                       over one block, calling prefetch() once for each line of each run
+ *   OWN_INT4_TILES      optionally, that its multiply_int4_tile(...) takes int4 in blocks of 64
  */
 enum { ROW_TILE = 96, SCALES_AHEAD = 4 * SCALES };
 
-#ifndef ROWS_IN_A_GROUP
-#define ROWS_IN_A_GROUP(m) MAX_ROWS
+#ifdef OWN_INT4_TILES
+static void multiply_int4_tile(const Linear *l, int64_t first_block, const Activations *x, int rows, float (*sums)[PANEL]);
+#else
+#define multiply_int4_tile(l, first_block, x, rows, sums) multiply_tile(l, first_block, x, rows, 4, 64 / RUN, sums)
 #endif
 
 /* A 16-bit sum may wrap on its way. With the zero point cancelled it still ends right, if no weights can take it out of range.
@@ -94,7 +96,7 @@ static void finish_row(const Linear *l, int64_t panel, int64_t row, float *sums)
 INLINE void multiply_tile(const Linear *l, int64_t first_block, const Activations *x, const int rows, const int bits,
                           const int runs_in_block, float (*sums)[PANEL]) {
     const Runs runs = runs_of(&l->shape, *l->packed);
-    const int groups = CEIL_DIV(rows, ROWS_IN_A_GROUP(&l->shape)), smaller = rows / groups, larger_groups = rows % groups;
+    const int groups = CEIL_DIV(rows, MAX_ROWS), smaller = rows / groups, larger_groups = rows % groups;
     const int64_t stride = CEIL_DIV(LINE, groups), share_of_run = stride * run_bytes(bits) / LINE;
     const int64_t end = first_block + block_count(&l->shape), distance = prefetch_distance(runs.interleaved);
     Block b = {.spacing = runs.spacing, .uneven = l->shape.uneven, .ahead_spacing = runs.interleaved ? runs.spacing : share_of_run};
@@ -139,7 +141,7 @@ static void multiply_panel(const Linear *l, int64_t panel, const void *activatio
         memset(sums, 0, rows * sizeof sums[0]);
         /* With constant sizes, a block is straight-line code and its sums stay in registers. */
         if (l->shape.bits == 32) multiply_floats(l, block, x + first, rows, sums);
-        else if (l->shape.bits == 4 && l->shape.block == 64) multiply_tile(l, block, x + first, rows, 4, 64 / RUN, sums);
+        else if (l->shape.bits == 4 && l->shape.block == 64) multiply_int4_tile(l, block, x + first, rows, sums);
         else if (l->shape.bits == 4) multiply_tile(l, block, x + first, rows, 4, 32 / RUN, sums);
         else if (l->shape.block == 128) multiply_tile(l, block, x + first, rows, 8, 128 / RUN, sums);
         else if (l->shape.block == 64) multiply_tile(l, block, x + first, rows, 8, 64 / RUN, sums);
