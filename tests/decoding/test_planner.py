@@ -75,6 +75,21 @@ def test_nothing_is_verified_when_a_row_costs_more_than_a_pass():
     assert target.widths[-200:].count(1) > 180
 
 
+def test_a_slow_first_pass_of_each_width_does_not_keep_passes_narrow():
+    seen = {1}
+
+    def slow_at_first(rows):
+        factor = 1 if rows in seen else 4
+        seen.add(rows)
+        return factor * flat(rows)
+
+    gains = []
+    for cost in (flat, slow_at_first):
+        pipeline, *_ = pair(GOOD_DRAFT, cost)
+        gains.append(pipeline.generate([1], max_tokens=400).stats.tokens_per_round)
+    assert gains[1] > 0.95 * gains[0]
+
+
 def test_lookup_copies_from_the_prompt():
     passage = b"A ferry crosses to the island twice a day, if the wind allows it."
     script = [*passage, *b"\n\n", *passage]

@@ -12,6 +12,7 @@ _EXPONENT_REACH = 1.0  # b is alike at widths whose logarithms are this close
 _CONTEXT_VARIANCE = 0.2**2
 _CONTEXT_UNIT = 1024
 _TIMING_VARIANCE = 0.08**2
+_STALL_MARGIN = 1.2
 _LEVEL_DRIFT_VARIANCE = 0.02**2
 _FORGETTING = 0.002
 
@@ -50,6 +51,7 @@ class VerifyCost:
         self._drift = self._covariance * (1 - self._retained_covariance)
         self._drift[0, 0] = _LEVEL_DRIFT_VARIANCE
         self._passes = 0
+        self._tried_widths: set[int] = set()
         self.widest = 0
         """The most rows that were timed."""
 
@@ -63,6 +65,10 @@ class VerifyCost:
         self._passes += 1
         if self._passes == 1:  # it pays for allocation and page faults
             return
+        is_new = rows not in self._tried_widths
+        self._tried_widths.add(rows)
+        if is_new and self._is_stall(rows, context, seconds):
+            return  # it paid for buffers or a graph, and a width that looks dear is seldom retried
         features = self._by_width[rows - 1] + _length(context) * self._by_context[rows - 1]
         self._state = self._prior + self._retained * (self._state - self._prior)
         self._covariance = self._retained_covariance * self._covariance + self._drift
@@ -77,6 +83,13 @@ class VerifyCost:
         limit = 3 * math.sqrt(variance)
         self._state += spread * (min(max(surprise, -limit), limit) / variance)
         self._covariance -= np.outer(spread, spread / variance)
+
+    def _is_stall(self, rows: int, context: int, seconds: float) -> bool:
+        """Whether each row cost more than it does in the next narrower pass that was tried."""
+        narrower = max((width for width in self._tried_widths if width < rows), default=0)
+        if not narrower:
+            return False
+        return seconds / rows > _STALL_MARGIN * self.seconds(context)[narrower - 1] / narrower
 
 
 def _length(context: int) -> float:
