@@ -15,7 +15,7 @@ import numpy as np
 
 from draftline.backends.base import Backend, Segment
 from draftline.backends.cpu.library import load_library
-from draftline.backends.cpu.packing import read_seconds
+from draftline.backends.cpu.packing import shared_seconds
 from draftline.backends.reference_run import Trail, first_pages, sequence_logits
 from draftline.bundle.folder import Bundle
 from draftline.bundle.program import Gathered, Linear
@@ -73,7 +73,7 @@ def main() -> None:
             )
 
     read_times, token_rates = [], []
-    bare_read = partial(read_seconds, load_library(), memory, threads)
+    bare_read = partial(shared_seconds, load_library().read, memory, threads)
     for _ in range(REPEATS):
         read_times.append([bare_read(interleaved=choice) for choice in (False, True)])
         plain = loaded.pipeline.generate([1] * min(CONTEXTS), max_tokens=8, drafter="none")

@@ -191,6 +191,17 @@ static void test_attention(const InstructionSet *set, Attention a, bool with_nor
     for (size_t i = 0; i < COUNT(buffers); i++) free(buffers[i]);
 }
 
+/* It marks each matrix with its order, and stays inside memory that ends just short of a second one. */
+static void test_trial_product(void) {
+    const int64_t bytes = 2 * draftline_packed_bytes(&(MatrixShape){2048, 2048, 8, MAX_BLOCK}) - 1;
+    uint8_t *memory = calloc(1, bytes);
+    for (int interleaved = 1; interleaved >= 0; interleaved--) {
+        EXPECT(!draftline_trial_product(memory, bytes, interleaved));
+        EXPECT(memory[0] == interleaved && memory[bytes / 2 + 1] == 0);
+    }
+    free(memory);
+}
+
 int main(void) {
     static const MatrixShape shapes[] = {
         {33, 128, 8, 128, GATE_NONE}, {70, 200, 8, 64, GATE_SILU}, {1, 5, 8, 32, GATE_NONE},
@@ -210,6 +221,7 @@ int main(void) {
         {.heads = 3, .kv_heads = 1, .head_dim = 32, .frequencies = 8, .past = 510, .rows = 9, .window = 258},
         {.heads = 1, .kv_heads = 1, .head_dim = 16, .frequencies = 0, .past = 257, .rows = 16, .window = 3},
     };
+    test_trial_product();
     const InstructionSet *set;
     for (int64_t rank = 0; (set = find_instruction_set(rank)); rank++) {
         state = digest = 1;

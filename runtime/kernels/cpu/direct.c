@@ -11,6 +11,20 @@ EXPORT const char *draftline_linear(const Linear *linear) {
     return run_linear(selected_instruction_set(), &in_turn, linear);
 }
 
+const char *draftline_trial_product(uint8_t *memory, int64_t bytes, bool interleaved) {
+    enum { WIDTH = 2048 };
+    static const float x[WIDTH];
+    const MatrixShape shape = {.outputs = WIDTH, .inputs = WIDTH, .bits = 8, .block = MAX_BLOCK};
+    const int64_t each = draftline_packed_bytes(&shape);
+    const char *fault = NULL;
+    for (int64_t at = 0; at + each <= bytes && !fault; at += each) {
+        float y[WIDTH];
+        memory[at] = interleaved;
+        fault = draftline_linear(&(Linear){.shape = shape, .packed = memory + at, .x = x, .rows = 1, .y = y});
+    }
+    return fault;
+}
+
 EXPORT const char *draftline_attention(const Attention *segment) {
     return run_attention(selected_instruction_set(), &in_turn, segment, 1);
 }

@@ -192,6 +192,8 @@ EXPORT int64_t draftline_packed_bytes(const MatrixShape *);
 EXPORT bool draftline_pack(const MatrixShape *, const uint8_t *weights, const float *scales, bool interleaved, uint8_t *packed);
 /* Reads the bytes as a product would read a matrix, to be timed. The result only keeps the reads from being dropped. */
 EXPORT uint8_t draftline_read(const uint8_t *data, int64_t bytes, bool interleaved);
+/* Multiplies one row by as many int8 matrices as fit in zeroed memory, to be timed. */
+EXPORT const char *draftline_trial_product(uint8_t *memory, int64_t bytes, bool interleaved);
 
 INLINE int64_t prefetch_distance(bool interleaved) { return interleaved ? 1024 : 4096; }
 

@@ -35,6 +35,7 @@ class KernelLibrary:
         self.c.draftline_pack.restype = ctypes.c_bool
         for name in (
             "linear",
+            "trial_product",
             "experts",
             "attention",
             "row_operation",
@@ -77,6 +78,12 @@ class KernelLibrary:
     def read(self, data: NDArray[np.uint8], *, interleaved: bool) -> None:
         """As a product reads a matrix, with none of its arithmetic."""
         self.c.draftline_read(data.ctypes, ctypes.c_int64(data.size), interleaved)
+
+    def trial_product(self, memory: NDArray[np.uint8], *, interleaved: bool) -> None:
+        """Multiplies a row by zeroed memory, as if it held matrices in that order."""
+        size = ctypes.c_int64(memory.size)
+        if fault := self.c.draftline_trial_product(memory.ctypes, size, interleaved):
+            raise MemoryError(fault.decode())
 
 
 def load_library() -> KernelLibrary:

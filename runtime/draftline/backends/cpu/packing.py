@@ -2,6 +2,7 @@
 
 import json
 import mmap
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
@@ -17,7 +18,9 @@ from draftline.backends.cpu.library import KernelLibrary, MatrixShape
 from draftline.errors import BundleError
 
 _LEAST_TIMED_BYTES, _MOST_TIMED_BYTES, _TIMINGS = 1 << 25, 1 << 28, 3
+_LEAST_BYTES_FOR_A_THREAD = 1 << 23  # a trial's matrix takes half
 _LEAST_GAIN = 1.05
+_LINE = 64
 
 
 def pack_matrices(
@@ -47,22 +50,27 @@ def pack_matrices(
     return {matrix["input"]: data for matrix, data in zip(matrices, packed, strict=True)}
 
 
-def read_seconds(
-    library: KernelLibrary, data: NDArray[np.uint8], threads: int, *, interleaved: bool
+def shared_seconds(
+    work: Callable[..., None], data: NDArray[np.uint8], threads: int, *, interleaved: bool
 ) -> float:
+    """The time in which so many threads do `work`, each on its own part of `data`."""
+    lines = data[: data.size // _LINE * _LINE].reshape(-1, _LINE)
     with ThreadPoolExecutor(threads) as pool:
         began = perf_counter()
-        list(
-            pool.map(partial(library.read, interleaved=interleaved), np.array_split(data, threads))
-        )
+        list(pool.map(partial(work, interleaved=interleaved), np.array_split(lines, threads)))
         return perf_counter() - began
 
 
 def _interleaving_pays(library: KernelLibrary, buffer: NDArray[np.uint8], threads: int) -> bool:
-    """It depends on the processor's prefetchers, so it is timed. Both give the same bits."""
+    """It depends on the processor's prefetchers, so it is timed. Both give the same bits.
+
+    It times products: where those differ by a third, bare reads can be within the noise.
+    """
     if buffer.size < _LEAST_TIMED_BYTES:
         return False
-    timed = partial(read_seconds, library, sample := buffer[:_MOST_TIMED_BYTES], threads)
+    sample = buffer[:_MOST_TIMED_BYTES]
+    threads = min(threads, sample.size // _LEAST_BYTES_FOR_A_THREAD)
+    timed = partial(shared_seconds, library.trial_product, sample, threads)
     sample[:: mmap.PAGESIZE] = 0  # untouched pages are all the same one
     times = [[timed(interleaved=choice) for choice in (False, True)] for _ in range(_TIMINGS)]
     in_order, interleaved = np.min(times, axis=0)
