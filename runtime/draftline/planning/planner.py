@@ -59,7 +59,7 @@ class Planner:
         self._plain_seconds = 0.0
         if drafts:
             self._context = sum(len(draft.tree.tokens) for draft in drafts) // len(drafts)
-        if self._verify_cost.widest and any(draft.style for draft in drafts):
+        if self._verify_cost.is_timed and any(draft.style for draft in drafts):
             self._plan_adaptive(drafts, _rows(drafts) + prompt_rows)
 
     def learn(self, drafts: Sequence[Draft], timing: Timing) -> None:

@@ -52,8 +52,10 @@ class VerifyCost:
         self._drift[0, 0] = _LEVEL_DRIFT_VARIANCE
         self._passes = 0
         self._tried_widths: set[int] = set()
-        self.widest = 0
-        """The most rows that were timed."""
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self._tried_widths)
 
     def seconds(self, context: int) -> list[float]:
         """The time of one row, of two, and so on. It needs one timed pass."""
@@ -65,7 +67,7 @@ class VerifyCost:
         self._passes += 1
         if self._passes == 1:  # it pays for allocation and page faults
             return
-        is_new = rows not in self._tried_widths
+        is_first, is_new = not self.is_timed, rows not in self._tried_widths
         self._tried_widths.add(rows)
         if is_new and self._is_stall(rows, context, seconds):
             return  # it paid for buffers or a graph, and a width that looks dear is seldom retried
@@ -73,10 +75,9 @@ class VerifyCost:
         self._state = self._prior + self._retained * (self._state - self._prior)
         self._covariance = self._retained_covariance * self._covariance + self._drift
         surprise = math.log(max(seconds, 1e-9)) - float(features @ self._state)
-        if not self.widest:
+        if is_first:
             self._state[0] += surprise
             surprise = 0.0
-        self.widest = max(self.widest, rows)
         spread = self._covariance @ features
         variance = float(features @ spread) + _TIMING_VARIANCE
         # One pass that the system preempted must not bend the curve.
