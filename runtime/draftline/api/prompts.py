@@ -36,7 +36,7 @@ class PromptEncoder:
 
     @cached_property
     def traits(self) -> Traits:
-        return Traits(self._tokenizer.require_template())
+        return Traits(self._tokenizer.require_template(), self._tokenizer.added_tokens)
 
     def encode(
         self, prompt: Prompt, options: Options, *, strict: bool = False, may_be_empty: bool = False

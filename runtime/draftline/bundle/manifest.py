@@ -108,6 +108,22 @@ class TextInfo:
 
 
 @dataclass(frozen=True)
+class GenerationInfo:
+    """What the target's generation_config.json asks for."""
+
+    suppress_tokens: list[int] = field(default_factory=list)
+    begin_suppress_tokens: list[int] = field(default_factory=list)
+    """Only at an answer's first token."""
+    stop_strings: list[str] = field(default_factory=list)
+    temperature: float | None = None
+    """This and the rest are the service's defaults, where the checkpoint states them."""
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+@dataclass(frozen=True)
 class Manifest:
     format_version: int
     draftline_version: str
@@ -119,6 +135,7 @@ class Manifest:
     files: dict[str, FileInfo]
     draft_text: TextInfo | None = None
     """Only where the draft has another tokenizer than the target's."""
+    generation: GenerationInfo = field(default_factory=GenerationInfo)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

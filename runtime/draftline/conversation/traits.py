@@ -1,7 +1,7 @@
 """What a chat template can do, learned by having it write small conversations."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -33,8 +33,10 @@ _LATER_SYSTEM = {"role": "system", "content": "said-later"}
 
 
 class Traits:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, added_tokens: Collection[str] = ()) -> None:
+        """`added_tokens` are the tokenizer's, which can show marks that the template doesn't."""
         self._template = template
+        self._added_tokens = added_tokens
 
     @cached_property
     def needs_parts(self) -> bool:

@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from importlib.resources import files
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -24,6 +23,7 @@ from draftline.serve.delivery import Delivery, error_response, json_response
 from draftline.serve.errors import ApiError, as_api_error
 from draftline.serve.metrics import Metrics
 from draftline.serve.model import ServedModel
+from draftline.serve.page_routes import page_routes
 from draftline.serve.protocols import tokens
 from draftline.serve.protocols.anthropic import MessagesRequest
 from draftline.serve.protocols.chat import ChatRequest
@@ -46,19 +46,6 @@ _COUNTING: dict[str, tuple[type[BaseModel], Callable[[ServedModel, bytes], Json]
     "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
 }
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("page", "answer", "markdown", "service")
-    },
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def create_app(
@@ -73,8 +60,7 @@ def create_app(
     guards = [] if key is None else [Depends(_key_check(key))]
     app.include_router(_model_routes(model, worker), dependencies=guards)
     app.include_router(_status_routes(worker, metrics))
-    for path, (name, kind) in _PAGE_FILES.items():
-        app.add_api_route(path, _page_file(name, kind), include_in_schema=False)
+    app.include_router(page_routes())
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
@@ -211,15 +197,6 @@ def _key_check(key: str) -> Callable[[Request], Any]:
             raise ApiError(message, status=401, code="invalid_api_key")
 
     return check
-
-
-def _page_file(name: str, kind: str) -> Callable[[], Any]:
-    content = (files("draftline.serve") / "page" / name).read_bytes()
-
-    async def send() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
-
-    return send
 
 
 def _takes(kind: type) -> dict[str, Any]:

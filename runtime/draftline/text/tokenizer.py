@@ -35,6 +35,8 @@ class Tokenizer:
         self.end_tokens = frozenset(text.end_tokens)
         self._special = SpecialText(self._tokenizer)
         self.special_ids = frozenset(self._special.tokens)
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        self.added_tokens = frozenset(token.content for token in added)
         self._parses_special = parse_special
         if template is None and text.chat_template:
             template = bundle.read_text(text.chat_template)
