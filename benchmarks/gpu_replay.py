@@ -28,6 +28,7 @@ from draftline.backends.gpu_kernels.buffers import Sizes
 from draftline.backends.reference_run import sequence_logits
 from draftline.bench.gpu_test.random_models import DRAFT, LARGE, TARGET, random_model
 from draftline.bundle.folder import open_bundle
+from draftline.conversation.reader import AnswerReader
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.engine.answer import Answer
@@ -80,7 +81,14 @@ class Replaying(GpuKernelBackend):
 def answer(engine: Engine, runner: Runner, text: list[int], start: int, drafter: str) -> Stats:
     options = Options(max_tokens=len(text) - start, drafter=drafter)
     sampler = Sampler(options, 0, start, engine.target.vocab_size)
-    written = Answer(text[:start], options, Detokenizer(lambda ids: "", ()), (), SIZES.max_context)
+    written = Answer(
+        text[:start],
+        options,
+        Detokenizer(lambda ids: "", ()),
+        (),
+        SIZES.max_context,
+        AnswerReader(),
+    )
     engine.forget_texts()
     runner.run_all([Request(written, sampler, engine.speculations.choose(options, sampler, None))])
     assert written.tokens == text

@@ -33,4 +33,4 @@ EXPOSE 8000
 # The first start on a GPU builds engines.
 HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \
     CMD ["python3", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
-ENTRYPOINT ["draftline", "serve", "/bundle", "--host", "0.0.0.0", "--engine-cache", "/var/cache/draftline", "--reasoning-format", "auto"]
+ENTRYPOINT ["draftline", "serve", "/bundle", "--host", "0.0.0.0", "--engine-cache", "/var/cache/draftline"]

@@ -2,6 +2,9 @@
 name: draftline
 
 x-service: &service
+  # In the container it listens on every address, so the check of names must be asked for.
+  # A key does that check's work, and then any name will do.
+  command: [&hosts "--allow-host=${ALLOW_HOST:-localhost}${DRAFTLINE_API_KEY:+,*}"]
   ports:
     - ${LISTEN:-127.0.0.1:8000}:8000
   environment:
@@ -45,7 +48,7 @@ services:
     <<: *service
     profiles: [gpu]
     image: draftline:gpu
-    command: [--device, cuda]
+    command: [*hosts, --device, cuda]
     build:
       <<: *build
       args: {BACKEND: gpu}
@@ -59,7 +62,7 @@ services:
     <<: *jetson
     profiles: [jetpack6-gpu]
     image: draftline:jetpack6-gpu
-    command: [--device, cuda]
+    command: [*hosts, --device, cuda]
     build:
       <<: *build
       args: {BASE_IMAGE: "nvcr.io/nvidia/l4t-jetpack:r36.4.0", BACKEND: gpu}
@@ -68,7 +71,7 @@ services:
     <<: *jetson
     profiles: [jetpack7-gpu]
     image: draftline:jetpack7-gpu
-    command: [--device, cuda]
+    command: [*hosts, --device, cuda]
     build:
       <<: *build
       args: {BASE_IMAGE: "docker.io/library/ubuntu:24.04", BACKEND: gpu-cu13}

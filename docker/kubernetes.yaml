@@ -33,8 +33,9 @@ spec:
               valueFrom:
                 secretKeyRef: {name: draftline, key: api-key}
           resources:
-            requests: {cpu: "2", memory: 4Gi}
-            limits: {nvidia.com/gpu: 1}
+            requests: {cpu: "2", memory: 6Gi}
+            # The cache is sized from this limit. With none, it would count on the node's memory.
+            limits: {memory: 6Gi, nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

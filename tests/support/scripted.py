@@ -186,6 +186,8 @@ def byte_pipeline(target, drafters=()):
             errors="replace"
         ),
         end_tokens={END},
+        added_tokens=frozenset(),
+        template=None,
     )
     return Pipeline(tokenizer, Engine(target, drafters, target.clock), {"target": target})
 
@@ -202,5 +204,6 @@ def held_texts(pipeline):
         if text and not page.children:
             texts.append(text)
 
-    visit(engine.pool.tree.root, [])
+    for root in engine.pool.tree.roots.values():
+        visit(root, [])
     return texts

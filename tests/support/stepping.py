@@ -41,7 +41,7 @@ def assert_pages_returned(engine):
         tree = pool.tree
         held = [page.index for page in tree._idle]
         assert sorted(held + tree._free) == list(range(pool.backend.page_count))
-        reachable = list(tree.root.children)
+        reachable = [page for root in tree.roots.values() for page in root.children]
         for page in reachable:
             reachable += page.children
         assert sorted(page.index for page in reachable) == sorted(held)

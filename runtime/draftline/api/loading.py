@@ -112,7 +112,7 @@ def load_parts(
     heads = {role: model.head for role, model in bundle.manifest.models.items() if model.head}
     engine.speculations.only_by_name = {role for role, head in heads.items() if not head.in_auto}
     vocabulary = Vocabulary(tokenizer.source, backends["target"].vocab_size, tokenizer.end_tokens)
-    pipeline = Pipeline(tokenizer, engine, backends, vocabulary)
+    pipeline = Pipeline(tokenizer, engine, backends, vocabulary, bundle.manifest.generation)
     return Loaded(bundle, tokenizer, backends, engine, pipeline, vocabulary, device)
 
 

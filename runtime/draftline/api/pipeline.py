@@ -1,28 +1,21 @@
 """The embedded API."""
 
 import asyncio
-import secrets
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
-from draftline.api.prompts import EncodedPrompt, PromptEncoder
+from draftline.api.call import Call, Model
+from draftline.api.prompts import EncodedPrompt, PromptEncoder, shape_for
 from draftline.api.runner import Runner
 from draftline.api.stream import AsyncStream, Stream
 from draftline.backends.base import Backend
-from draftline.conversation.answer_shape import AnswerShape
-from draftline.conversation.splitter import Splitter
-from draftline.drafters.prediction import PredictionDrafter
-from draftline.engine.answer import Answer
+from draftline.bundle.manifest import GenerationInfo
 from draftline.engine.engine import Engine
 from draftline.engine.results import Logprob, Result
 from draftline.engine.scoring import Scoring
 from draftline.engine.sequence import Sequence
-from draftline.errors import OptionError, PromptError
+from draftline.errors import PromptError
 from draftline.inputs.options import Options, merge_options
-from draftline.sampling.grammar import Grammar
-from draftline.sampling.sampler import Sampler
-from draftline.text.detokenizer import Detokenizer
 from draftline.text.tokenizer import Prompt, Tokenizer
 from draftline.text.vocabulary import Vocabulary
 
@@ -36,11 +29,14 @@ class Pipeline:
         engine: Engine,
         backends: Mapping[str, Backend],
         vocabulary: Vocabulary | None = None,
+        generation: GenerationInfo | None = None,
     ) -> None:
-        self._vocabulary = vocabulary
         self._tokenizer = tokenizer
         self._encoder = PromptEncoder(tokenizer)
         self._engine = engine
+        self._model = Model(
+            tokenizer, self._encoder, engine, vocabulary, generation or GenerationInfo()
+        )
         self._backends = backends
         self._runner = Runner(engine)
 
@@ -68,18 +64,18 @@ class Pipeline:
         """A result for each prompt, in their order. All are checked before any runs."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise PromptError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        self._runner.check_open()
         options, sequences = merge_options(options, keywords), []
+        call, shape = Call(self._model, options), shape_for(options)
         for index, prompt in enumerate(prompts):
             try:
-                sequences.append(self._sequence(prompt, options))
+                sequences += call.sequences(self._encoder.encode(prompt, options, shape))
             except PromptError as error:
                 raise PromptError(f"prompts[{index}]: {error}") from error
         self._runner.run_all(sequences)
         return [sequence.result() for sequence in sequences]
 
-    def stream(
-        self, prompt: Prompt | EncodedPrompt, options: Options | None = None, **keywords: Any
-    ) -> Stream:
+    def stream(self, prompt: Prompt, options: Options | None = None, **keywords: Any) -> Stream:
         """Like `generate`, a token at a time. Bad input raises here, before any output."""
         return Stream(self._sequence(prompt, merge_options(options, keywords)), self._runner)
 
@@ -145,58 +141,16 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sequence(self, prompt: Prompt | EncodedPrompt, options: Options) -> Sequence:
-        """Refuses what this bundle can't honour, and touches no model."""
+    def _sequence(self, prompt: Prompt, options: Options) -> Sequence:
         self._runner.check_open()
-        if not isinstance(prompt, EncodedPrompt):
-            prompt = self._encoder.encode(prompt, options)
-        tokens, vocab_size, tokenizer = (
-            prompt.tokens,
-            self._engine.target.vocab_size,
-            self._tokenizer,
-        )
-        if len(tokens) >= self.max_context:
-            raise PromptError(
-                f"the prompt has {len(tokens)} tokens, and the context of {self.max_context} "
-                "must hold it and the answer; shorten it, or raise max_context"
-            )
-        if options.logit_bias and (token := max(options.logit_bias)) >= vocab_size:
-            message = f"logit_bias names token {token}, and the model has {vocab_size} tokens"
-            raise OptionError(message, "logit_bias")
-        seed, shape = secrets.randbits(32) if options.seed is None else options.seed, prompt.shape
-        markers = tokenizer.special_ids_in(shape.markers)
-        grammar = self._grammar(shape, options, markers)
-        sampler = Sampler(options, seed, len(tokens), vocab_size, grammar, tokenizer.end_tokens)
-        prediction = None
-        if options.prediction is not None:
-            predicted = tokenizer.encode(options.prediction, add_special_tokens=False)
-            prediction = PredictionDrafter(predicted, len(tokens))
-        speculation = self._engine.speculations.choose(options, sampler, prediction)
+        return Call(self._model, options).sequences(self._encoder.encode(prompt, options))[0]
 
-        shown = markers | tokenizer.special_ids_in(options.stop or ())
-        decode = partial(
-            tokenizer.decode, shown=tokenizer.special_ids if prompt.shows_special_tokens else shown
-        )
-        detokenizer = Detokenizer(decode, () if prompt.is_chat else tokens)
-        splitter = Splitter(shape) if shape.tools or shape.thinking else None
-        answer = Answer(
-            tokens, options, detokenizer, tokenizer.end_tokens, self.max_context, splitter
-        )
-        sequence = Sequence(answer, sampler, speculation)
-        if prompt.is_scored:
-            sequence.score_prompt(options.logprobs or 0)
-        return sequence
 
-    def _grammar(
-        self, shape: AnswerShape, options: Options, markers: frozenset[int]
-    ) -> Grammar | None:
-        if (lark := shape.grammar()) is None:
-            return None
-        if options.ignore_eos:
-            message = "ignore_eos can't go with a schema or tools, whose answers must end"
-            raise OptionError(message, "ignore_eos")
-        if self._vocabulary is None:
-            raise OptionError(
-                "json_schema needs a pipeline that draftline.load made", "json_schema"
-            )
-        return Grammar.compile(lark, self._vocabulary, markers)
+def open_streams(
+    pipeline: Pipeline, prompts: Iterable[EncodedPrompt], options: Options, copies: int
+) -> list[Stream]:
+    """For the service: so many answers to each prompt, which together count as one caller."""
+    pipeline._runner.check_open()
+    call = Call(pipeline._model, options)
+    sequences = (sequence for prompt in prompts for sequence in call.sequences(prompt, copies))
+    return [Stream(sequence, pipeline._runner) for sequence in sequences]

@@ -1,11 +1,15 @@
 """From a prompt and its options to the tokens, and to what its answer is held to."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from draftline.conversation.answer_shape import THINKING_MARKS, AnswerShape
+from draftline.conversation.answer_shape import AnswerShape
+from draftline.conversation.efforts import SWITCHES, Efforts
 from draftline.conversation.messages import checked_message, fit_messages
+from draftline.conversation.schema_prompt import with_schema
+from draftline.conversation.thoughts import THINKING_MARKS, Thinking
 from draftline.conversation.tools import offered_tools
 from draftline.conversation.traits import Traits
 from draftline.errors import OptionError
@@ -20,14 +24,27 @@ _TAIL_TOKENS = 12
 
 @dataclass(frozen=True)
 class EncodedPrompt:
-    """The service makes one itself, to check its length and to set the last two fields."""
+    """The service makes one itself, to check its length and to set the last three fields."""
 
     tokens: list[int]
-    is_chat: bool
-    shape: AnswerShape = field(default_factory=AnswerShape)
+    starts_a_turn: bool
+    shape: AnswerShape
+    thinking_budget: int | None = None
     shows_special_tokens: bool = False
     is_scored: bool = False
     """Whether its own tokens' log-probabilities are wanted."""
+    is_hidden: bool = False
+    """Whether the cache must keep it from strangers' guesses."""
+
+
+def shape_for(options: Options, *, strict: bool = False) -> AnswerShape:
+    """Unless it is `strict`, a schema's formats and patterns hold only where they can."""
+    check_size(schema := options.json_schema, "json_schema")
+    return AnswerShape(
+        offered_tools(options),
+        schema=None if schema is None else enforceable(schema, strict=strict),
+        thinks_aloud=options.reasoning_format == "none",
+    )
 
 
 class PromptEncoder:
@@ -35,56 +52,82 @@ class PromptEncoder:
         self._tokenizer = tokenizer
 
     @cached_property
-    def traits(self) -> Traits:
-        return Traits(self._tokenizer.require_template(), self._tokenizer.added_tokens)
+    def marks(self) -> Thinking:
+        """Those around this model's thoughts, or else the commonest."""
+        added = self._tokenizer.added_tokens
+        in_tokenizer = (marks for marks in THINKING_MARKS if marks.closing in added)
+        in_template = self._tokenizer.template and self._traits.thinking
+        return in_template or next(in_tokenizer, THINKING_MARKS[0])
 
     def encode(
-        self, prompt: Prompt, options: Options, *, strict: bool = False, may_be_empty: bool = False
+        self,
+        prompt: Prompt,
+        options: Options,
+        shape: AnswerShape | None = None,
+        *,
+        may_be_empty: bool = False,
     ) -> EncodedPrompt:
-        """Unless it is `strict`, a schema's formats and patterns hold only where they can."""
-        check_size(options.json_schema, "json_schema")
-        schema = (
-            None if options.json_schema is None else enforceable(options.json_schema, strict=strict)
-        )
-        shape = AnswerShape(offered_tools(options), schema=schema)
-        if not is_chat(prompt):
-            if name := next((name for name in _CHAT_OPTIONS if getattr(options, name)), None):
-                raise OptionError(f"{name} needs chat messages, and this prompt is raw text", name)
-            tokens = self._tokenizer.encode_prompt(prompt, may_be_empty=may_be_empty)
-            return EncodedPrompt(tokens, False, self._with_thinking(shape, options, tokens, False))
-        variables = _variables(options)
+        """Prompts with the same options can share the `shape_for` those."""
+        shape = shape or shape_for(options)
+        if is_chat(prompt):
+            return self._encode_chat(prompt, options, shape, may_be_empty)
+        if name := next((name for name in _CHAT_OPTIONS if getattr(options, name)), None):
+            raise OptionError(f"{name} needs chat messages, and this prompt is raw text", name)
+        tokens = self._tokenizer.encode_prompt(prompt, may_be_empty=may_be_empty)
+        budget, wanted = options.thinking_token_budget, options.reasoning_format or "none"
+        # Raw text has no turns, so it is searched for a thought only on request.
+        if wanted != "none" or budget is not None:
+            is_open, aloud = self._tail(tokens).endswith(self.marks.opening), wanted == "none"
+            shape = replace(shape, thinking=self.marks, is_thinking=is_open, thinks_aloud=aloud)
+        return EncodedPrompt(tokens, False, shape, budget)
+
+    def _encode_chat(
+        self, prompt: Sequence[Any], options: Options, shape: AnswerShape, may_be_empty: bool
+    ) -> EncodedPrompt:
+        traits, variables = self._traits, self._variables(options)
+        messages = [checked_message(*entry) for entry in enumerate(prompt)]
         if shape.tools:
-            variables["tools"], shape = shape.tools.listed, replace(shape, form=self.traits.form)
-        traits, messages = self.traits, [checked_message(*entry) for entry in enumerate(prompt)]
+            variables["tools"], shape = shape.tools.listed, replace(shape, form=traits.form)
         tokens = self._tokenizer.encode_chat(
-            messages, variables, lambda *both: fit_messages(traits, *both)
+            with_schema(messages, options.json_schema),
+            variables,
+            lambda *both: fit_messages(traits, *both),
         )
         tokens = self._tokenizer.encode_prompt(tokens, may_be_empty=may_be_empty)
         continues = bool(variables.get("continue_final_message"))
-        return EncodedPrompt(
-            tokens, not continues, self._with_thinking(shape, options, tokens, True)
-        )
-
-    def _with_thinking(
-        self, shape: AnswerShape, options: Options, tokens: list[int], templated: bool
-    ) -> AnswerShape:
-        if options.reasoning_format == "none":
-            return shape
-        known = self.traits.thinking if templated else None
-        marks, tokenizer = known or THINKING_MARKS[0], self._tokenizer
-        tail = tokenizer.decode(tokens[-_TAIL_TOKENS:], tokenizer.special_ids).rstrip()
-        is_thinking = tail.endswith(marks.opening)
+        begun = messages[-1]["content"] if continues else ""
+        tail = "" if begun else self._tail(tokens)
+        is_open, is_closed = map(tail.endswith, self.marks)
         # Without the marks in its template, a model may not know them, and a grammar mustn't offer.
-        may_think = bool(known) and not (is_thinking or tail.endswith(marks.closing))
-        return replace(shape, thinking=marks, is_thinking=is_thinking, may_think=may_think)
+        is_offered = bool(traits.thinking) and not is_closed
+        allows_text = bool(shape.tools and not shape.tools.required and shape.schema is None)
+        shape = replace(
+            shape,
+            thinking=self.marks,
+            is_thinking=is_open,
+            may_think=not is_open and (is_offered or allows_text),
+            begun=begun,
+        )
+        # A template that has no switch opens a thought whatever it is told.
+        is_unwanted = options.reasoning_effort == "none" and not any(map(variables.get, SWITCHES))
+        budget = 0 if is_unwanted and is_offered else options.thinking_token_budget
+        return EncodedPrompt(tokens, not continues, shape, budget)
 
+    @cached_property
+    def _traits(self) -> Traits:
+        return Traits(self._tokenizer.require_template(), self._tokenizer.added_tokens)
 
-def _variables(options: Options) -> dict[str, Any]:
-    given = dict(options.chat_template_kwargs or {})
-    if reserved := _RESERVED_VARIABLES & given.keys():
-        raise OptionError(f"chat_template_kwargs can't set {min(reserved)}", "chat_template_kwargs")
-    if (effort := options.reasoning_effort) is None:
-        return given
-    # Most templates have only a switch, under one of these two names.
-    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-    return {**switches, "reasoning_effort": effort, **given}
+    @cached_property
+    def _efforts(self) -> Efforts:
+        return Efforts(self._tokenizer.require_template(), self._traits)
+
+    def _tail(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens[-_TAIL_TOKENS:], self._tokenizer.special_ids).rstrip()
+
+    def _variables(self, options: Options) -> dict[str, Any]:
+        given: Mapping[str, Any] = options.chat_template_kwargs or {}
+        if reserved := _RESERVED_VARIABLES & given.keys():
+            message = f"chat_template_kwargs can't set {min(reserved)}"
+            raise OptionError(message, "chat_template_kwargs")
+        effort = options.reasoning_effort
+        return {**(self._efforts.variables(effort) if effort else {}), **given}

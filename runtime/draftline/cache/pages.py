@@ -1,28 +1,36 @@
 """Which pages are free, which are in use, and what text each one holds.
 
-Pages form a tree, in which the path to a page spells the text before it. A full page never
-changes, so sequences share it. A page that is still filling has one user at most.
+Each salt's pages form a tree, in which the path to a page spells the text before it. A full
+page never changes, so sequences share it. A page that is still filling has one user at most.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 Keys = Sequence[Hashable]
 """What each position was computed from: for most models, its token."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Page:
     index: int
     users: int = 1
     keys: list[Hashable] = field(default_factory=list)
     parent: "Page | None" = None
     children: list["Page"] = field(default_factory=list)
+    cuts: int = 0
+    """Bit n says that its first n positions may be reused without the rest."""
+
+    def truncate(self, length: int) -> None:
+        del self.keys[length:]
+        self.cuts &= (2 << length) - 1
 
 
 class PageTree:
     def __init__(self, count: int, page_size: int) -> None:
-        self.root = Page(-1)
+        # A root lasts for as long as a page or a cache refers to it.
+        self.roots: WeakValueDictionary[Hashable, Page] = WeakValueDictionary()
         self._page_size = page_size
         self._free = list(reversed(range(count)))
         # Least recently used first. Users let go of their last page first, so that one is a leaf.
@@ -37,9 +45,12 @@ class PageTree:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def full_pages(self, keys: Keys) -> list[Page]:
+    def root(self, salt: Hashable) -> Page:
+        return self.roots.setdefault(salt, Page(-1))
+
+    def full_pages(self, root: Page, keys: Keys) -> list[Page]:
         """The pages that spell the start of `keys`."""
-        pages, page = [], self.root
+        pages, page = [], root
         for start in range(0, len(keys) - self._page_size + 1, self._page_size):
             part = list(keys[start : start + self._page_size])
             if not (child := next((c for c in page.children if c.keys == part), None)):
@@ -58,13 +69,15 @@ class PageTree:
             self._drop(next(iter(self._idle)))
         return Page(self._free.pop())
 
-    def fill(self, page: Page, parent: Page, keys: Keys) -> Page:
+    def fill(self, page: Page, parent: Page, keys: Keys, cuts: int) -> Page:
         """Adds `keys`, and returns the page to go on with: its twin, if it now repeats one."""
         if not page.parent:
             page.parent = parent
             parent.children.append(page)
         page.keys += keys
-        if len(page.keys) == self._page_size and (twin := self._holder_of(page)):
+        page.cuts |= cuts
+        if len(page.keys) == self._page_size and (twin := next(self._holders_of(page), None)):
+            twin.cuts |= page.cuts
             self._drop(page)
             return self.use(twin)
         return page
@@ -73,7 +86,9 @@ class PageTree:
         page.users -= 1
         if page.users:
             return
-        if page.keys and (page.children or not self._holder_of(page)):
+        # Were it dropped for a page that can't be cut alike, its loss would confirm a guess.
+        is_spare = any(not page.cuts & ~holder.cuts for holder in self._holders_of(page))
+        if page.keys and (page.children or not is_spare):
             self._idle[page] = None
         else:
             self._drop(page)
@@ -82,10 +97,10 @@ class PageTree:
         for page in list(self._idle):
             self._drop(page)
 
-    def _holder_of(self, page: Page) -> Page | None:
-        """Another page that holds all that this one does."""
+    def _holders_of(self, page: Page) -> Iterator[Page]:
+        """The other pages that hold all that this one does."""
         siblings, count = page.parent.children if page.parent else (), len(page.keys)
-        return next((s for s in siblings if s is not page and s.keys[:count] == page.keys), None)
+        return (s for s in siblings if s is not page and s.keys[:count] == page.keys)
 
     def _drop(self, page: Page) -> None:
         self._idle.pop(page, None)

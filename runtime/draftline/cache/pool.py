@@ -6,7 +6,9 @@ import numpy as np
 
 from draftline.arrays import Floats
 from draftline.backends.base import Backend, Segment
+from draftline.bundle.kernel_format import PAGE
 from draftline.cache.pages import Keys, Page, PageTree, shared_length
+from draftline.cache.scope import OPEN, Scope
 
 # A slot's tail this short is cheaper to recompute than a slot is worth.
 _DISPOSABLE_TOKENS = 32
@@ -17,6 +19,8 @@ class CachePool:
         """The target's pool `keeps_states`, so that a head can catch up at any time."""
         self.backend = backend
         self.tree = PageTree(backend.page_count, backend.page_size)
+        self.grain = min(backend.page_size, PAGE)
+        """Any text may be reused up to a multiple of this."""
         width = backend.hidden_width if keeps_states else 0
         self.states: Floats = np.zeros((backend.page_count, backend.page_size, width), np.float32)
 
@@ -27,46 +31,58 @@ class CachePool:
     def pages_for(self, positions: int) -> int:
         return -(-min(positions, self.backend.max_context) // self.backend.page_size)
 
-    def cached_length(self, keys: Keys) -> int:
+    def cached_length(self, keys: Keys, scope: Scope = OPEN) -> int:
         """About how many of `keys` a new cache would start with."""
-        pages = self.tree.full_pages(keys)
-        return len(pages) * self.backend.page_size + max(
-            self._next(pages, keys).values(), default=0
-        )
+        pages = self.tree.full_pages(root := self.tree.root(scope.salt), keys)
+        in_next = max(self._next([root, *pages], keys).values(), default=0)
+        return len(pages) * self.backend.page_size + in_next
 
-    def open(self, keys: Keys, positions: int) -> "Cache | None":
+    def open(self, keys: Keys, positions: int, scope: Scope = OPEN) -> "Cache | None":
         """A cache that starts with what the pool has of `keys`, and has room for `positions`.
 
         None, with nothing changed, when too few pages are available.
         """
-        pages = self.tree.full_pages(keys)
+        return self._open(keys, len(keys), positions, scope)
+
+    def forget(self) -> None:
+        """Drops every text that nobody uses."""
+        self.tree.drop_idle()
+
+    def _open(self, keys: Keys, most: int, positions: int, scope: Scope) -> "Cache | None":
+        """It reuses at most `most` positions."""
+        root, size = self.tree.root(scope.salt), self.backend.page_size
+        pages = self.tree.full_pages(root, keys[:most])
         missing = self.pages_for(positions) - len(pages)
         if missing + sum(not page.users for page in pages) > self.tree.available:
             return None
         for page in pages:
             self.tree.use(page)
         if missing:
-            pages.append(self._part_filled_page(pages, keys))
-        cache = self._new_cache(pages, keys)
+            path, rest = [root, *pages], most - len(pages) * size
+            shared = {page: min(n, rest) for page, n in self._next(path, keys).items() if rest}
+            pages.append(self._part_filled_page(path[-1], shared))
+        cache = self._new_cache(pages, keys, scope)
         cache.reserve(positions)
         return cache
 
-    def forget(self) -> None:
-        """Drops every text that nobody uses."""
-        self.tree.drop_idle()
+    def _new_cache(self, pages: list[Page], keys: Keys, scope: Scope) -> "Cache":
+        return Cache(self, pages, scope)
 
-    def _new_cache(self, pages: list[Page], keys: Keys) -> "Cache":
-        return Cache(self, pages)
-
-    def _next(self, pages: list[Page], keys: Keys) -> dict[Page, int]:
-        """The pages that follow `pages` and go on as `keys` do, and for how many positions."""
-        start, parent = len(pages) * self.backend.page_size, pages[-1] if pages else self.tree.root
+    def _next(self, path: list[Page], keys: Keys) -> dict[Page, int]:
+        """The pages that go on from a root's `path` as `keys` do, and how much each can give."""
+        start = (len(path) - 1) * self.backend.page_size
         rest = keys[start : start + self.backend.page_size]
-        return {page: n for page in parent.children if (n := shared_length(page.keys, rest))}
 
-    def _part_filled_page(self, pages: list[Page], keys: Keys) -> Page:
+        def reusable(page: Page) -> int:
+            shared = shared_length(page.keys, rest)
+            last_cut = (page.cuts & ((2 << shared) - 1)).bit_length() - 1
+            return max(last_cut, shared - shared % self.grain)
+
+        return {page: n for page in path[-1].children if (n := reusable(page))}
+
+    def _part_filled_page(self, parent: Page, shared: dict[Page, int]) -> Page:
         """It takes over an idle page where little is lost by that, and otherwise copies one."""
-        shared, is_paged = self._next(pages, keys), self.backend.is_paged
+        is_paged = self.backend.is_paged
 
         def loses_little(page: Page) -> bool:
             lost = len(page.keys) - shared[page]
@@ -76,7 +92,7 @@ class CachePool:
 
         if spare := [page for page in shared if not page.users and loses_little(page)]:
             page = max(spare, key=lambda page: (shared[page], -len(page.keys)))
-            del page.keys[shared[page] :]
+            page.truncate(shared[page])
             return self.tree.use(page)
         page = self.tree.allocate()
         # A slot can't be copied, but the one that was just dropped still holds its text.
@@ -87,8 +103,8 @@ class CachePool:
         if source.index != page.index:
             self.backend.copy_page(source.index, page.index)
             self.states[page.index] = self.states[source.index]
-        parent = pages[-1] if pages else self.tree.root
-        return self.tree.fill(page, parent, source.keys[: shared[source]])
+        count = shared[source]
+        return self.tree.fill(page, parent, source.keys[:count], source.cuts & ((2 << count) - 1))
 
 
 class Cache:
@@ -97,9 +113,11 @@ class Cache:
     Rows past `length` are the sequence's own, for drafts.
     """
 
-    def __init__(self, pool: CachePool, pages: list[Page]) -> None:
+    def __init__(self, pool: CachePool, pages: list[Page], scope: Scope) -> None:
         self.backend = pool.backend
+        self.scope = scope
         self._pool = pool
+        self._root = pool.tree.root(scope.salt)
         self._pages = pages
         self.length = sum(len(page.keys) for page in pages)
 
@@ -136,8 +154,10 @@ class Cache:
             page, count = self._pages[number], min(size - place, len(keys) - done)
             if states is not None and pool.states.size:
                 pool.states[page.index, place : place + count] = states[done : done + count]
-            parent = self._pages[number - 1] if number else pool.tree.root
-            self._pages[number] = pool.tree.fill(page, parent, keys[done : done + count])
+            parent = self._pages[number - 1] if number else self._root
+            first_cut = min(max(place + 1, self.scope.hidden - number * size), place + count + 1)
+            cuts = (2 << (place + count)) - (1 << first_cut)
+            self._pages[number] = pool.tree.fill(page, parent, keys[done : done + count], cuts)
             self.length += count
             done += count
 

@@ -12,8 +12,11 @@ from draftline.arrays import Floats
 from draftline.backends.base import NO_SLOT, Backend, Recurrence, Segment, logged_part
 from draftline.cache.pages import Keys, Page, shared_length
 from draftline.cache.pool import Cache, CachePool
+from draftline.cache.scope import OPEN, Scope
 
 _SLOTS_PER_CACHE = 2
+# A saved state is worth half as much once so many tokens have passed since its last use.
+_AGEING_TOKENS = 1024
 
 
 def pool_for(backend: Backend, *, keeps_states: bool = False) -> CachePool:
@@ -24,6 +27,7 @@ def pool_for(backend: Backend, *, keeps_states: bool = False) -> CachePool:
 class _State(NamedTuple):
     """What a text leads to: a slot, after some rows of its log."""
 
+    salt: Hashable
     keys: list[Hashable]
     slot: int
     replayed: list[int]
@@ -33,7 +37,15 @@ class _State(NamedTuple):
         if keys[:settled] != self.keys[:settled]:
             return None
         count = shared_length(keys[settled : len(self.keys)], self.keys[settled:])
-        return _State(self.keys[: settled + count], self.slot, self.replayed[:count])
+        return self._replace(keys=self.keys[: settled + count], replayed=self.replayed[:count])
+
+    def leads_to(self, later: "_State") -> bool:
+        count = len(self.keys)
+        return (
+            self.salt == later.salt
+            and self.keys[-1:] == later.keys[count - 1 : count]  # spares most the long comparison
+            and self.keys == later.keys[:count]
+        )
 
 
 class RecurrentPool(CachePool):
@@ -41,21 +53,25 @@ class RecurrentPool(CachePool):
         super().__init__(backend, keeps_states=keeps_states)
         self.open_caches = 0
         self.users: Counter[int] = Counter()
+        self.tokens_passed = 0
         self._saved: dict[int, _State] = {}
-        """Least recently used first."""
+        self._used_at: dict[int, int] = {}
+        """By slot, in `tokens_passed`."""
 
-    def cached_length(self, keys: Keys) -> int:
-        return len(self._furthest_state(keys).keys)
+    def cached_length(self, keys: Keys, scope: Scope = OPEN) -> int:
+        return len(self._furthest_state(keys[: super().cached_length(keys, scope)], scope).keys)
 
-    def open(self, keys: Keys, positions: int) -> Cache | None:
+    def open(self, keys: Keys, positions: int, scope: Scope = OPEN) -> Cache | None:
         if _SLOTS_PER_CACHE * (self.open_caches + 1) > self.backend.recurrent_slots:
             return None
         # Pages that reach further than any state show where texts part.
-        fork, start = super().cached_length(keys), self._furthest_state(keys).keys
-        if cache := super().open(start, positions):
+        fork, start = super().cached_length(keys, scope), self.cached_length(keys, scope)
+        if cache := self._open(keys, start, positions, scope):
             cache.expect_fork(len(keys))
-            if fork > len(start) + self.backend.max_rows:
+            if fork > start + self.backend.max_rows:
                 cache.expect_fork(fork)
+            if scope.hidden:  # a text that parts just before its end goes back to a whole page
+                cache.expect_fork((len(keys) - self.backend.max_rows) // self.grain * self.grain)
         return cache
 
     def forget(self) -> None:
@@ -64,33 +80,45 @@ class RecurrentPool(CachePool):
 
     def save(self, state: _State) -> None:
         if state.slot != NO_SLOT:
-            self._saved[state.slot] = self._saved.pop(
-                state.slot, state._replace(keys=[*state.keys])
-            )
+            self._saved.setdefault(state.slot, state._replace(keys=[*state.keys]))
+            self._used_at[state.slot] = self.tokens_passed
 
     def take_slot(self) -> int:
-        """With none free, it takes the place of the oldest saved state."""
-        free = (slot for slot in range(self.backend.recurrent_slots) if slot not in self._saved)
-        slot = next(slot for slot in (*free, *self._saved) if not self.users[slot])
-        self._saved.pop(slot, None)
+        """With none free, it takes the place of the saved state that is worth least."""
+        unused = [slot for slot in range(self.backend.recurrent_slots) if not self.users[slot]]
+        slot = next((slot for slot in unused if slot not in self._saved), None)
+        if slot is None:
+            del self._saved[slot := min(unused, key=self._worth)]
         self.users[slot] += 1
         return slot
 
-    def _new_cache(self, pages: list[Page], keys: Keys) -> Cache:
-        self.save(state := self._furthest_state(keys, sum(len(page.keys) for page in pages)))
-        return _RecurrentCache(self, pages, state)
+    def _worth(self, slot: int) -> float:
+        """The tokens that its text would have to compute again without it, less with age."""
+        state = self._saved[slot]
+        if super().cached_length(state.keys, Scope(state.salt)) < len(state.keys) - self.grain:
+            return 0  # its pages are gone
+        shorter = (other for other in self._saved.values() if len(other.keys) < len(state.keys))
+        longest_first = sorted(shorter, key=lambda other: -len(other.keys))
+        before = next((len(other.keys) for other in longest_first if other.leads_to(state)), 0)
+        age = self.tokens_passed - self._used_at[slot]
+        return (len(state.keys) - before) / (1 + age / _AGEING_TOKENS)
 
-    def _furthest_state(self, keys: Keys, in_pages: int | None = None) -> _State:
-        keys = list(keys[: super().cached_length(keys) if in_pages is None else in_pages])
-        states = filter(None, (state.cut_to(keys) for state in self._saved.values()))
-        return max([_State([], NO_SLOT, []), *states], key=lambda state: len(state.keys))
+    def _new_cache(self, pages: list[Page], keys: Keys, scope: Scope) -> Cache:
+        in_pages = sum(len(page.keys) for page in pages)
+        self.save(state := self._furthest_state(keys[:in_pages], scope))
+        return _RecurrentCache(self, pages, scope, state)
+
+    def _furthest_state(self, keys: Keys, scope: Scope) -> _State:
+        own, keys = (state for state in self._saved.values() if state.salt == scope.salt), [*keys]
+        states = filter(None, (state.cut_to(keys) for state in own))
+        return max([_State(scope.salt, [], NO_SLOT, []), *states], key=lambda s: len(s.keys))
 
 
 class _RecurrentCache(Cache):
     _pool: RecurrentPool
 
-    def __init__(self, pool: RecurrentPool, pages: list[Page], state: _State) -> None:
-        super().__init__(pool, pages)
+    def __init__(self, pool: RecurrentPool, pages: list[Page], scope: Scope, state: _State) -> None:
+        super().__init__(pool, pages, scope)
         self._state = state
         self._forks: set[int] = set()
         self._target = NO_SLOT
@@ -134,11 +162,12 @@ class _RecurrentCache(Cache):
     def _advance(self, keys: Keys, path: Iterable[int]) -> None:
         if not keys:
             return
-        text, slot, _ = self._state
+        salt, text, slot, _ = self._state
         text += keys
         self._state = _State(
-            text, self._target, logged_part(path, self._rows, self.backend.max_rows)
+            salt, text, self._target, logged_part(path, self._rows, self.backend.max_rows)
         )
+        self._pool.tokens_passed += len(keys)
         self._pool.users[slot] -= 1
         self._target = NO_SLOT
         if any(self.length - len(keys) < fork <= self.length for fork in self._forks):

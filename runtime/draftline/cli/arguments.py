@@ -60,7 +60,7 @@ def load_bundle(
     )
 
 
-def add_option_arguments(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
+def add_option_arguments(parser: argparse.ArgumentParser, *, max_tokens: int | None = None) -> None:
     add = parser.add_argument_group("options").add_argument
     for option in fields(Options):
         if flag := option.metadata["flag"]:
@@ -82,13 +82,11 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     """For the commands that show an answer."""
     add_bundle_arguments(parser)
     add_template_arguments(parser)
-    add_option_arguments(parser, max_tokens=512)
+    add_option_arguments(parser)
     add = parser.add_argument_group("tools and reasoning").add_argument
     add("--tools", type=Path, metavar="FILE", help="a JSON list of functions, in OpenAI's form")
     add("--tool-choice", metavar="CHOICE", help="auto (the default), none, required or a name")
-    add(
-        "--reasoning-format", choices=REASONING_FORMATS, help="auto shows thoughts apart, on stderr"
-    )
+    add("--reasoning-format", choices=REASONING_FORMATS, help="none leaves thoughts in the answer")
     add("--reasoning-effort", choices=REASONING_EFFORTS, help="none turns thinking off")
     add(
         "--template-var",

@@ -1,6 +1,7 @@
 """Hold a conversation."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,14 +11,18 @@ from draftline.api.pipeline import Pipeline
 from draftline.cli.arguments import add_answer_arguments, load_bundle, read_options
 from draftline.cli.display import AnswerPrinter
 from draftline.engine.results import Result
-from draftline.errors import PromptError
+from draftline.errors import PromptError, suggest
 from draftline.inputs.options import Options
 from draftline.inputs.user_files import standard_input_lines
 
 _HELP = """/clear   start over
 /help    show this
 /exit    leave; so does Ctrl-D
+//TEXT   send /TEXT to the model
 Ctrl-C stops an answer, the up arrow brings back earlier lines, and pasted lines are one message."""
+_COMMANDS = ("/clear", "/help", "/exit")
+# One line that starts with a word after a slash. A path, such as /etc/hosts, is no command.
+_COMMAND = re.compile(r"(/[\w?-]*)([ \t].*)?")
 _ROOM_FOR_AN_ANSWER = 0.25
 
 _Message = dict[str, Any]
@@ -44,9 +49,27 @@ def run(arguments: argparse.Namespace) -> int:
                 _tell(_HELP)
             elif line == "/clear":
                 chat.clear()
+            elif command := _COMMAND.fullmatch(line):
+                _refuse_command(command[1], interactive=interactive)
             else:
-                chat.say(line)
+                chat.say(line[1:] if _is_escaped(line) else line)
     return 0
+
+
+def _is_escaped(line: str) -> bool:
+    """A comment, such as "// note", stays as it is."""
+    return bool(re.match(r"//\S", line) and _COMMAND.fullmatch(line[1:]))
+
+
+def _refuse_command(name: str, *, interactive: bool) -> None:
+    if name in _COMMANDS:
+        cause = f"{name} takes nothing after it"
+    else:
+        cause = f"{name[:40]} is no command; {suggest(name[:40], _COMMANDS)}"
+    message = f"{cause} (nothing was sent; a second slash sends it as text)"
+    if not interactive:
+        raise PromptError(message)
+    _tell(f"error: {message}")
 
 
 class _Chat:

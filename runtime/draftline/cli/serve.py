@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from ipaddress import ip_address
 from pathlib import Path
 
 from draftline.cli.arguments import (
@@ -36,7 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="requests beside the first; default: 32",
     )
-    add("--api-key-file", type=Path, metavar="FILE", help=f"or set {_KEY_VARIABLE}")
+    add(
+        "--api-key-file",
+        type=Path,
+        metavar="FILE",
+        help=f"a key on each line; or set {_KEY_VARIABLE}",
+    )
     add("--model-name", metavar="NAME", help="for /v1/models; default: the checkpoint's")
     add(
         "--allow-origin",
@@ -45,22 +51,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a web page that may call; repeatable",
     )
     add(
+        "--allow-host",
+        action="append",
+        metavar="NAME",
+        help="a name to answer to, beside local ones; repeatable, or with commas",
+    )
+    add(
         "--reasoning-format",
         choices=REASONING_FORMATS,
-        default="none",
-        help="auto moves a chat answer's thoughts to reasoning_content; default: none",
+        help="none leaves a chat answer's thoughts in its content",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     with needs_extra("serve"):
+        from draftline.serve.access import Access, host_name
         from draftline.serve.model import ServedModel
         from draftline.serve.server import bind, serve
 
     port = check_integer("--port", arguments.port, 0, 65535)
     max_queue = check_integer("--max-queue", arguments.max_queue, 0)
-    key = _read_key(arguments.api_key_file)
+    keys = _read_keys(arguments.api_key_file)
     origins = [_origin(text) for text in arguments.allow_origin or ()]
+    named = [name.strip() for text in arguments.allow_host or () for name in text.split(",")]
+    hosts = [host_name(name.lower()) for name in named]
+    for name, host in zip(named, hosts, strict=True):
+        if not re.fullmatch(r"\*|[\w.:-]+", host):
+            raise OptionError(f"--allow-host takes a name such as box.local, or *, not {name!r}")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("draftline").setLevel(logging.INFO)
     # A container's first process ignores a signal that has no handler, and loading can be slow.
@@ -70,7 +87,8 @@ def run(arguments: argparse.Namespace) -> int:
         with loaded.pipeline:
             name = arguments.model_name or Path(loaded.bundle.manifest.models["target"].source).name
             model = ServedModel(loaded, name, arguments.reasoning_format)
-            serve(listener, model, max_queue, key, origins)
+            is_on_loopback = ip_address(listener.getsockname()[0]).is_loopback
+            serve(listener, model, max_queue, Access(keys, origins, hosts, is_on_loopback))
     return 0
 
 
@@ -83,11 +101,22 @@ def _origin(text: str) -> str:
     return origin
 
 
-def _read_key(path: Path | None) -> str | None:
-    key = read_text(path, OptionError) if path else os.environ.get(_KEY_VARIABLE)
-    if key is None:
-        return None
+def _read_keys(path: Path | None) -> list[str]:
+    text = read_text(path, OptionError) if path else os.environ.get(_KEY_VARIABLE)
+    if text is None:
+        return []
+    name = path or _KEY_VARIABLE
+    lines = {n: line.strip() for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if is_list := len(lines) > 1:
+        lines = {n: line for n, line in lines.items() if not line.startswith("#")}
     # An empty key is far likelier a lost secret than a wish for an open service.
-    if not (key := key.strip()) or not (key.isascii() and key.isprintable()):
-        raise OptionError(f"{path or _KEY_VARIABLE} must hold a key: one line of ASCII characters")
-    return key
+    if not lines:
+        raise OptionError(f"{name} must hold a key: a line of ASCII characters")
+    for number, key in lines.items():
+        # In a list, a line with a space is a title or has a label, and must not become a key.
+        if not (key.isascii() and key.isprintable()) or (is_list and " " in key):
+            raise OptionError(
+                f"{name}, line {number}, must hold a key alone: ASCII characters with no spaces; "
+                "a comment has a line of its own, which starts with #"
+            )
+    return list(lines.values())

@@ -2,27 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from draftline.conversation.calls import TAGGED_JSON
 from draftline.conversation.calls.form import Form
 from draftline.conversation.calls.json_calls import BareJsonCalls
 from draftline.conversation.rules import ANY_TEXT, SPACE, Rules, either, literal, pattern
+from draftline.conversation.thoughts import Thinking
 from draftline.conversation.tools import Tools
 from draftline.errors import OptionError
 from draftline.sampling.grammar import json_grammar, json_rule
-
-
-class Thinking(NamedTuple):
-    opening: str
-    closing: str
-
-
-THINKING_MARKS = (
-    Thinking("<think>", "</think>"),
-    Thinking("[THINK]", "[/THINK]"),  # Mistral
-    Thinking("<|channel>thought", "<channel|>"),  # Gemma 4
-)
 
 
 @dataclass(frozen=True)
@@ -36,6 +25,10 @@ class AnswerShape:
     """The prompt has opened a thought."""
     may_think: bool = False
     """Whether a grammar leaves room for one."""
+    thinks_aloud: bool = False
+    """Whether the thought stays in the text."""
+    begun: str = ""
+    """The start of the answer, where the prompt ends with it."""
 
     @property
     def markers(self) -> list[str]:

@@ -1,10 +1,10 @@
-"""Splits an answer into reasoning, text and tool calls, as it streams."""
+"""Splits an answer into text and tool calls, as it streams."""
 
 import secrets
 from collections.abc import Mapping
 
-from draftline.conversation.answer_shape import AnswerShape, Thinking
-from draftline.conversation.source import SPACES, MalformedError, Reading, Source
+from draftline.conversation.answer_shape import AnswerShape
+from draftline.conversation.source import MalformedError, Reading, Source
 from draftline.conversation.tools import Function
 from draftline.engine.results import Parts
 
@@ -17,7 +17,6 @@ class Splitter:
         self._source = Source()
         self._parts = Parts()
         self._calls = 0
-        self._held_spaces = ""
         self._add_rest = self._add_text
         """What becomes of text that is still held back at the end."""
         self._reading = self._read()
@@ -45,30 +44,13 @@ class Splitter:
         calls[-1]["function"]["arguments"] += text
 
     def _read(self) -> Reading[None]:
-        shape, source = self._shape, self._source
-        if shape.thinking:
-            yield from self._read_thought(shape.thinking)
-        if shape.tools:
+        source = self._source
+        if self._shape.tools:
             yield from self._read_calls()
         self._add_rest = self._add_text
         while True:
             self._add_text(source.take(len(source.unread)))
             yield
-
-    def _read_thought(self, marks: Thinking) -> Reading[None]:
-        source = self._source
-        if not (self._shape.is_thinking or (yield from source.accept(marks.opening))):
-            source.rewind()
-            return
-        self._add_rest = self._drop
-        yield from source.skip_spaces()
-        source.commit()
-        self._add_rest = self._add_reasoning
-        yield from source.pass_until(marks.closing, self._add_reasoning)
-        self._add_rest = self._drop
-        yield from source.skip_spaces()
-        source.commit()
-        self._add_rest = self._add_text
 
     def _read_calls(self) -> Reading[None]:
         """Returns where the rest is text."""
@@ -91,13 +73,5 @@ class Splitter:
         self._parts.text += text
         self._source.commit()
 
-    def _add_reasoning(self, text: str) -> None:
-        """The spaces before the closing mark are the template's, and are left out."""
-        if words := text.rstrip(SPACES):
-            self._parts.reasoning += self._held_spaces + words
-            self._held_spaces = ""
-        self._held_spaces += text[len(words) :]
-        self._source.commit()
-
     def _drop(self, text: str) -> None:
-        """Spaces, or a part of a call whose start was passed on."""
+        """A part of a call whose start was passed on."""

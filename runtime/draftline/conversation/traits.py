@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from draftline.conversation.answer_shape import THINKING_MARKS, AnswerShape, Thinking
+from draftline.conversation.answer_shape import AnswerShape
 from draftline.conversation.calls import FORMS, TAGGED_JSON
 from draftline.conversation.calls.form import Form
 from draftline.conversation.splitter import Splitter
+from draftline.conversation.thoughts import THINKING_MARKS, Thinking
 from draftline.conversation.tools import Function, Tools
 from draftline.errors import PromptError
 from draftline.text.chat import ChatTemplate, Message
@@ -91,6 +92,9 @@ class Traits:
         calling = self._calling(self.needs_arguments_as_text) if self.writes_calls else _ASSISTANT
         result = _said("tool", tool_call_id=_ID, name="probe")
         return result["content"] in self._render([_USER, calling, result], tools=_TOOLS.listed)
+
+    def accepts(self, **variables: object) -> bool:
+        return bool(self._render([_USER], **variables))
 
     @cached_property
     def thinking(self) -> Thinking | None:

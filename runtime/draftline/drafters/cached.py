@@ -26,16 +26,18 @@ class CachedSession(Session):
         positions = len(self._tokens) - 1 + self._backend.max_rows
         if self._is_open:
             return self._cache.reserve(positions)
-        if cache := self._pool.open(self._text_keys(), positions):
+        keys = self._text_keys()
+        if cache := self._pool.open(keys, positions, self._target.scope.hiding(len(keys))):
             self._cache, self._is_open = cache, True
         return self._is_open
 
     def lag(self) -> int:
         if len(self._tokens) > self._backend.max_context:  # the text has outgrown the drafter
             return 0
-        cached = (
-            self._cache.length if self._is_open else self._pool.cached_length(self._text_keys())
-        )
+        if self._is_open:
+            cached = self._cache.length
+        else:
+            cached = self._pool.cached_length(self._text_keys(), self._target.scope)
         return max(0, self._known_length() - self._held_back - cached)
 
     def catch_up(self) -> Steps:

@@ -1,11 +1,13 @@
-"""Decides which requests hold pages: the oldest that fit, of those that somebody waits for."""
+"""Decides which requests hold pages: the first in line that fit, of those that are waited for.
 
-from collections import deque
-from itertools import islice
+The line takes each caller's first request, then each one's second, and so on, oldest first.
+"""
+
+from collections import Counter, deque
 
 from draftline.cache.pages import shared_length
 from draftline.cache.pool import CachePool
-from draftline.engine.request import Request
+from draftline.engine.request import Caller, Request
 from draftline.planning.drafting import Clock
 
 MOST_RUNNING = 32
@@ -20,6 +22,8 @@ class Admission:
         self._arrivals: deque[Request] = deque()
         self._requests: list[Request] = []
         """Oldest first. A paused request keeps its place."""
+        self._line: dict[Request, int] = {}
+        """Each one, with how many of its caller's are before it."""
         self.pauses = 0
 
     def add(self, request: Request) -> None:
@@ -33,22 +37,25 @@ class Admission:
         return self._requests
 
     def admit(self) -> list[Request]:
-        """The requests that run now, oldest first, each with the pages for its next step."""
+        """The requests that run now, in line, each with the pages for its next step."""
         for request in self.requests():
             if request.is_cancelled:
                 request.end_step()
             elif request.is_neglected:
                 request.release()
+        arrived = len(self._requests)
         self._requests = [request for request in self._requests if not request.has_ended]
+        if not len(self._line) == len(self._requests) == arrived:
+            self._line = _line_up(self._requests)
         if self._grow_or_pause(running := self._running()):
             self._start_waiting(running)
         return self._running()
 
     def _running(self) -> list[Request]:
-        return [request for request in self._requests if request.is_running]
+        return [request for request in self._line if request.is_running]
 
     def _grow_or_pause(self, running: list[Request]) -> bool:
-        """The pool drops idle pages first. After that the newest requests give theirs up."""
+        """The pool drops idle pages first. After that the last in line give theirs up."""
         count = len(running)
         for request in list(running):
             while request.is_running and not request.reserve():
@@ -57,25 +64,45 @@ class Admission:
         return len(running) == count
 
     def _start_waiting(self, running: list[Request]) -> None:
-        waiting = (r for r in self._requests if r.is_awaited and not r.is_running)
-        for request in islice(waiting, MOST_RUNNING - len(running)):
-            if self._pool.backend.is_paged and any(_waits_for(request, r) for r in running):
+        looked_at = 0
+        for request in (r for r in self._line if r.is_awaited and not r.is_running):
+            if (looked_at := looked_at + 1) > MOST_RUNNING:
+                return
+            if self._pool.backend.is_paged and any(self._waits_for(request, r) for r in running):
                 continue
-            if not request.open(self._pool):
-                return  # nobody passes it, or a long prompt might never start
+            while len(running) == MOST_RUNNING or not request.open(self._pool):
+                if not self._make_room_for(request, running):
+                    return  # nobody passes it, or a long prompt might never start
             running.append(request)
             if request.started_at is None:
                 request.started_at = self._clock()
 
+    def _make_room_for(self, request: Request, running: list[Request]) -> bool:
+        """Pauses a request of another caller, which has more than its share."""
+        last = max(reversed(running), key=self._line.__getitem__, default=request)
+        if last.caller is request.caller or self._line[last] <= self._line[request]:
+            return False
+        running.remove(last)
+        last.release()
+        return True
 
-def _waits_for(request: Request, other: Request) -> bool:
-    """Whether `other` is about to compute a prefix that `request` could then reuse."""
-    if not other.unread_prompt:
-        return False
-    shared = shared_length(request.reusable_prefix(), other.tokens[:-1])
-    if (
-        gains := shared > other.cache.length
-        and shared - other.stats.cached_tokens >= _WORTH_SHARING
-    ):
-        other.cache.expect_fork(shared)
-    return gains
+    def _waits_for(self, request: Request, other: Request) -> bool:
+        """Whether `other` is about to compute a prefix that `request` could then reuse."""
+        if not other.unread_prompt or other.scope.salt != request.scope.salt:
+            return False
+        shared = shared_length(request.reusable_prefix(), other.tokens[:-1])
+        if shared < other.scope.hidden:
+            shared -= shared % self._pool.grain
+        gains = shared > other.cache.length and shared - other.stats.cached_tokens >= _WORTH_SHARING
+        if gains:
+            other.cache.expect_fork(shared)
+        return gains
+
+
+def _line_up(requests: list[Request]) -> dict[Request, int]:
+    counts: Counter[Caller] = Counter()
+    turns = {}
+    for request in requests:
+        turns[request] = counts[request.caller]
+        counts[request.caller] += 1
+    return dict(sorted(turns.items(), key=lambda entry: entry[1]))

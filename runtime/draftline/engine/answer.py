@@ -8,13 +8,18 @@ from draftline.engine.results import Chunk, Parts, logprob_of
 from draftline.engine.stats import Stats
 from draftline.inputs.options import Options
 from draftline.text.detokenizer import Detokenizer
-from draftline.text.stops import StopScanner
 
 
-class Splitting(Protocol):
-    ended_on_call: bool
+class Reader(Protocol):
+    """Sorts an answer's text into its parts, and finds its stop."""
 
-    def push(self, text: str, *, is_last: bool = False) -> Parts: ...
+    @property
+    def stopped(self) -> str | None: ...
+
+    @property
+    def ended_on_call(self) -> bool: ...
+
+    def push(self, text: str, *, is_last: bool, may_stop: bool) -> Parts: ...
 
 
 class Answer:
@@ -25,7 +30,7 @@ class Answer:
         detokenizer: Detokenizer,
         end_tokens: Collection[int],
         max_context: int,
-        splitter: Splitting | None = None,
+        reader: Reader,
     ) -> None:
         self.tokens = list(prompt)
         """The prompt, then the answer."""
@@ -35,10 +40,9 @@ class Answer:
         self._max_length = min(max_context, len(prompt) + (options.max_tokens or max_context))
         self.top_count = options.logprobs
         self._detokenizer = detokenizer
-        self.stops = StopScanner(options.stop or ())
+        self.reader = reader
         self._end_tokens = () if options.ignore_eos else end_tokens
         self._min_tokens = options.min_tokens
-        self._splitter = splitter
 
     @property
     def remaining(self) -> int:
@@ -54,19 +58,14 @@ class Answer:
         text = "" if is_end else self._detokenizer.push(token)
         is_last = is_end or not self.remaining
         text += self._detokenizer.flush() if is_last else ""
-        if self.stats.new_tokens > self._min_tokens:
-            text = self.stops.push(text)
-        if is_last or self.stops.stopped:
-            text += self.stops.flush()
-            self.finish_reason = "stop" if is_end or self.stops.stopped else "length"
+        reader, may_stop = self.reader, self.stats.new_tokens > self._min_tokens
+        parts = reader.push(text, is_last=is_last, may_stop=may_stop)
+        if is_end or reader.stopped:
+            self.finish_reason = "tool_calls" if reader.ended_on_call else "stop"
+        elif is_last:
+            self.finish_reason = "length"
 
         detail = None if self.top_count is None else logprob_of(token, logits, self.top_count)
-        if not self._splitter:
-            self.chunks.append(Chunk(text, token, source, detail))
-            return
-        parts = self._splitter.push(text, is_last=self.finish_reason is not None)
-        if self.finish_reason == "stop" and self._splitter.ended_on_call:
-            self.finish_reason = "tool_calls"
         self.chunks.append(
             Chunk(parts.text, token, source, detail, parts.reasoning, parts.tool_calls)
         )

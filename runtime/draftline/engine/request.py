@@ -6,8 +6,13 @@ from contextlib import contextmanager
 
 from draftline.backends.base import Output, Segment
 from draftline.cache.pool import Cache, CachePool
+from draftline.cache.scope import OPEN, Scope
 from draftline.engine.results import Logprob, logprob_of
 from draftline.engine.stats import Stats
+
+
+class Caller:
+    """Stands for one call, whose requests together get one share of the engine."""
 
 
 class Request(ABC):
@@ -16,9 +21,11 @@ class Request(ABC):
     cache: Cache
     """Only while it runs."""
 
-    def __init__(self, tokens: list[int], stats: Stats) -> None:
+    def __init__(self, tokens: list[int], stats: Stats, scope: Scope = OPEN) -> None:
         self.tokens = tokens
         self.stats = stats
+        self.scope = scope
+        self.caller = Caller()
         self.error: BaseException | None = None
         self.is_cancelled = False
         self.is_awaited = False
@@ -66,7 +73,7 @@ class Request(ABC):
 
     def open(self, pool: CachePool) -> bool:
         """Takes pages for its whole text, if the pool has them."""
-        if not (cache := pool.open(self.reusable_prefix(), self.positions_needed())):
+        if not (cache := pool.open(self.reusable_prefix(), self.positions_needed(), self.scope)):
             return False
         self.cache, self.is_running = cache, True
         if self.started_at is None:

@@ -5,7 +5,7 @@ from itertools import count
 from weakref import WeakKeyDictionary
 
 from draftline.backends.base import Backend
-from draftline.engine.request import Request
+from draftline.engine.request import Caller, Request
 from draftline.engine.sequence import Sequence
 from draftline.planning.drafter import Session
 from draftline.planning.planner import Planner
@@ -43,7 +43,7 @@ class Scheduler:
         self._target = target
         self._planner = planner
         self._steps = count(1)
-        self._last_served: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._last_served: WeakKeyDictionary[Request | Caller, int] = WeakKeyDictionary()
 
     def next_batch(self, running: list[Request]) -> Batch:
         batch, prompts = Batch(), []
@@ -65,18 +65,19 @@ class Scheduler:
     def _take_turn(self, running: list[Request]) -> list[Request]:
         """All that fit in a pass, which is one where nothing is shared. The rest go next."""
         step, spare_rows = next(self._steps), most_rows(self._target) - self._target.prefill_chunk
-        by_wait = sorted(running, key=lambda request: self._last_served.get(request, 0))
+        served = self._last_served
+        by_wait = sorted(running, key=lambda r: (served.get(r.caller, 0), served.get(r, 0)))
         for index, request in enumerate(by_wait if self._target.is_paged else by_wait[:1]):
             rows = request.certain_rows if isinstance(request, Sequence) else 0
             if rows <= spare_rows or not index:
                 spare_rows -= rows
-                self._last_served[request] = step
-        return [request for request in running if self._last_served.get(request) == step]
+                served[request] = served[request.caller] = step
+        return [request for request in running if served.get(request) == step]
 
 
 def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
-    """The shortest goes first, but the oldest always gets a part."""
-    oldest = prompts[0]
+    """The shortest goes first, but the one that has run longest always gets a part."""
+    oldest = min(prompts, key=lambda request: request.started_at or 0)
     shares = {oldest: min(oldest.unread_prompt, int(_OLDEST_PROMPT_SHARE * rows))}
     rows -= shares[oldest]
     for index, request in enumerate(sorted(prompts, key=lambda request: request.unread_prompt)):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from draftline.cache.pool import CachePool
+from draftline.cache.scope import OPEN, Scope
 from draftline.engine.answer import Answer
 from draftline.engine.request import Request
 from draftline.engine.results import Result, whole_calls
@@ -25,8 +26,10 @@ class Speculation:
 
 
 class Sequence(Request):
-    def __init__(self, answer: Answer, sampler: Sampler, speculation: Speculation) -> None:
-        super().__init__(answer.tokens, answer.stats)
+    def __init__(
+        self, answer: Answer, sampler: Sampler, speculation: Speculation, scope: Scope = OPEN
+    ) -> None:
+        super().__init__(answer.tokens, answer.stats, scope)
         self.answer = answer
         self.sampler = sampler
         self.speculation = speculation

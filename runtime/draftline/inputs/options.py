@@ -39,6 +39,10 @@ def _integer(low: int, high: int | None = None) -> _Check:
     return lambda name, value: None if value is None else check_integer(name, value, low, high)
 
 
+def _choice(choices: Sequence[str]) -> _Check:
+    return lambda name, value: None if value is None else check_choice(name, value, choices)
+
+
 def _of_type(kind: type, noun: str) -> _Check:
     def check(name: str, value: object) -> object:
         if value is None or isinstance(value, kind):
@@ -97,7 +101,7 @@ def _biases(name: str, bias: object) -> dict[int, float] | None:
 class Options:
     """The keywords of `generate` and `stream`, checked. docs/api.md describes each."""
 
-    max_tokens: int | None = _option(128, _integer(1), Flag(int, "N", "default: %(default)s"))
+    max_tokens: int | None = _option(None, _integer(1), Flag(int, "N", "the most to write"))
     temperature: float = _number(0.0, 0, 100, "T", "default: 0, which is greedy")
     top_k: int | None = _option(
         None, _integer(1), Flag(int, "N", "sample among the N likeliest tokens")
@@ -132,12 +136,12 @@ class Options:
     tool_choice: str | Mapping[str, Any] = _option("auto", _tool_choice)
     parallel_tool_calls: bool = _option(True, _switch)
     chat_template_kwargs: Mapping[str, Any] | None = _option(None, _of_type(Mapping, "a dict"))
-    reasoning_format: str = _option(
-        "none", lambda n, value: check_choice(n, value, REASONING_FORMATS)
+    reasoning_format: str | None = _option(None, _choice(REASONING_FORMATS))
+    reasoning_effort: str | None = _option(None, _choice(REASONING_EFFORTS))
+    thinking_token_budget: int | None = _option(
+        None, _integer(0), Flag(int, "N", "end a thought after N tokens")
     )
-    reasoning_effort: str | None = _option(
-        None, lambda n, value: None if value is None else check_choice(n, value, REASONING_EFFORTS)
-    )
+    cache_salt: str | None = _option(None, _of_type(str, "a string"))
 
     def __post_init__(self) -> None:
         for option in fields(Options):

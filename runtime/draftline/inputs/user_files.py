@@ -31,6 +31,11 @@ def read_json(path: Path, failure: type[DraftlineError]) -> Any:
         raise failure(f"{path} is nested too deeply") from error
 
 
+def has_piped_input() -> bool:
+    """Whether standard input is a pipe or a file, and not a keyboard."""
+    return bool(sys.stdin and sys.stdin.readable() and not sys.stdin.isatty())
+
+
 def read_standard_input() -> str:
     return _decode(_standard_input().read(), "standard input", PromptError)
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.errors import OptionError
+from draftline.errors import OptionError, PromptError
 from draftline.sampling import trial
 from draftline.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
 
 Mask = NDArray[np.bool_]
 
@@ -41,8 +41,9 @@ def json_grammar(schema: Mapping[str, Any]) -> str:
 class Grammar:
     """Every call names the whole answer so far, so callers can move about a tree of drafts."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary: Vocabulary) -> None:
+    def __init__(self, matcher: "LLMatcher", trie: "LLTokenizer", vocabulary: Vocabulary) -> None:
         self._matcher = matcher
+        self._trie = trie
         self._vocabulary = vocabulary
         self._consumed: list[int] = []
 
@@ -65,12 +66,23 @@ class Grammar:
         limits = LLParserLimits(
             max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False
         )
-        grammar = cls(LLMatcher(trie, lark, log_level=0, limits=limits), vocabulary)
+        grammar = cls(LLMatcher(trie, lark, log_level=0, limits=limits), trie, vocabulary)
         grammar.allowed([])  # some faults show only in the first mask
         return grammar
 
+    def after(self, begun: str) -> "Grammar":
+        """For the rest of an answer that starts so."""
+        matcher = self._matcher.deep_copy()
+        tokens = self._trie.greedy_tokenize(begun.lstrip())
+        if matcher.try_consume_tokens(tokens) < len(tokens):
+            raise PromptError(
+                "the last message begins the answer, and no answer that starts so fits the schema "
+                "or the tools; change that message, or leave it out"
+            )
+        return Grammar(matcher, self._trie, self._vocabulary)
+
     def copy(self) -> "Grammar":
-        twin = Grammar(self._matcher.deep_copy(), self._vocabulary)
+        twin = Grammar(self._matcher.deep_copy(), self._trie, self._vocabulary)
         twin._consumed = list(self._consumed)
         return twin
 

@@ -3,16 +3,16 @@
 Every method takes the whole sequence before the row, prompt included, and keeps no record of it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from draftline.arrays import Floats, Ids, softmax, top_ids
 from draftline.backends.base import Logits, Noise
-from draftline.errors import OptionError
 from draftline.inputs.options import Options
-from draftline.sampling.grammar import Grammar, Mask
+from draftline.sampling.grammar import Mask
+from draftline.sampling.masks import Masks
 from draftline.sampling.noise import LARGEST_NOISE, gumbel_noise, noise_stream
 
 _FIRST_NUCLEUS = 64
@@ -27,17 +27,13 @@ class Sampler:
         seed: int,
         prompt_length: int,
         vocab_size: int,
-        grammar: Grammar | None = None,
-        end_tokens: Collection[int] = (),
+        masks: Masks | None = None,
     ) -> None:
-        self._end_tokens = list(end_tokens)
         self._options = options
         self.seed = seed
         self._prompt_length = prompt_length
         self._vocab_size = vocab_size
-        self._grammar = grammar
-        # A draft can lead a parser past its limits, and that must not end the answer.
-        self._draft_grammar = grammar.copy() if grammar else None
+        self._masks = masks or Masks(vocab_size, prompt_length)
         self.temperature = options.temperature if options.temperature > _LOWEST_TEMPERATURE else 0
         self.uses_rejection = options.acceptance == "rejection" and self.temperature > 0
         self._adjusts = bool(
@@ -50,16 +46,16 @@ class Sampler:
 
     def device_noise(self, sequence: Sequence[int]) -> Noise | None:
         """For the round that follows `sequence`, where a pick needs only the row and the noise."""
-        if self._adjusts or self._truncates or self._grammar or self.uses_rejection:
+        if self._adjusts or self._truncates or self.uses_rejection:
             return None
-        if (position := len(sequence) - self._prompt_length) < self._options.min_tokens:
+        if not self._masks.allow_all_from(position := len(sequence) - self._prompt_length):
             return None
         noise = Noise(self.temperature, lambda depth: noise_stream(self.seed, position + depth))
         return noise if self.temperature else None
 
     def pick(self, logits: Logits, sequence: Sequence[int]) -> int:
         """The greedy token, or argmax(log p + Gumbel noise), which is a sample from p."""
-        mask = self._mask(sequence)
+        mask = self._masks.for_target(sequence)
         if not self.temperature:
             return int(self._top(logits, sequence, 1, mask)[0][0])
         if (token := logits.sampled()) is not None:
@@ -73,7 +69,7 @@ class Sampler:
 
     def contenders(self, logits: Logits, sequence: Sequence[int], count: int) -> tuple[Ids, Floats]:
         """A drafter's best tokens, and their logits plus the noise that the target will add."""
-        mask = self._draft_mask(sequence)
+        mask = self._masks.for_draft(sequence)
         ids, scores = self._top(logits, sequence, min(count, self._options.top_k or count), mask)
         if self.temperature:
             scores = scores + self.temperature * self._noise(sequence, ids)
@@ -92,7 +88,7 @@ class Sampler:
         self, logits: Logits, sequence: Sequence[int], *, drafted: bool = False
     ) -> Floats:
         """The probability of each of the target's tokens, at a temperature above zero."""
-        mask = self._draft_mask(sequence) if drafted else self._mask(sequence)
+        mask = (self._masks.for_draft if drafted else self._masks.for_target)(sequence)
         ids, scores = self._allowed(logits, sequence, mask)
         probabilities = np.zeros(self._vocab_size)
         probabilities[ids] = softmax(scores)
@@ -110,31 +106,10 @@ class Sampler:
     def _noise(self, sequence: Sequence[int], ids: Ids) -> Floats:
         return gumbel_noise(self.seed, len(sequence) - self._prompt_length, ids)
 
-    def _mask(self, sequence: Sequence[int]) -> Mask | None:
-        mask = None
-        if (
-            self._grammar
-            and (mask := self._grammar.allowed(sequence[self._prompt_length :])) is None
-        ):
-            raise OptionError("the schema can't be enforced: the answer has left its grammar")
-        return self._without_early_end(mask, sequence)
-
-    def _draft_mask(self, sequence: Sequence[int]) -> Mask | None:
-        mask = None
-        if self._grammar and self._draft_grammar:
-            try:
-                mask = self._draft_grammar.allowed(sequence[self._prompt_length :])
-            except OptionError:
-                self._draft_grammar = self._grammar.copy()  # a parser stays failed
-        return self._without_early_end(mask, sequence)
-
-    def _without_early_end(self, mask: Mask | None, sequence: Sequence[int]) -> Mask | None:
-        """Unless a grammar allows nothing else."""
-        if len(sequence) - self._prompt_length >= self._options.min_tokens:
-            return mask
-        going_on = np.ones(self._vocab_size, np.bool_) if mask is None else mask.copy()
-        going_on[self._end_tokens] = False
-        return going_on if going_on.any() else mask
+    @cached_property
+    def _bias(self) -> tuple[Ids, Floats]:
+        bias = self._options.logit_bias or {}
+        return np.array(list(bias), np.intp), np.array(list(bias.values()))
 
     def _within_reach_of_noise(self, scores: Floats, sequence: Sequence[int]) -> tuple[Ids, Floats]:
         """Leaves out tokens that no noise could lift above the best one."""
@@ -200,7 +175,7 @@ class Sampler:
         scores = np.zeros(self._vocab_size, np.float32)  # a draft's row can be shorter
         scores[: len(row)] = row
         if options.logit_bias:
-            scores[list(options.logit_bias)] += list(options.logit_bias.values())
+            scores[self._bias[0]] += self._bias[1]
         if (penalty := options.repetition_penalty) != 1:
             seen = np.array(sequence, np.intp)
             scores[seen] = np.where(

@@ -1,12 +1,11 @@
 """The routes."""
 
 import asyncio
-import hashlib
-import hmac
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -14,10 +13,13 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from draftline.api.stream import Stream
+from draftline.serve.access import Access
 from draftline.serve.body import parse_body, read_body
 from draftline.serve.delivery import Delivery, error_response, json_response
 from draftline.serve.errors import ApiError, as_api_error
@@ -27,13 +29,15 @@ from draftline.serve.page_routes import page_routes
 from draftline.serve.protocols import tokens
 from draftline.serve.protocols.anthropic import MessagesRequest
 from draftline.serve.protocols.chat import ChatRequest
-from draftline.serve.protocols.common import Json, Question
+from draftline.serve.protocols.common import Json, Reply
 from draftline.serve.protocols.completions import CompletionRequest
+from draftline.serve.protocols.question import Question
 from draftline.serve.protocols.responses import ResponsesRequest
 from draftline.serve.worker import Events, Job, Worker
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+_COUNTING_THREADS = 4
 _SCHEMAS = "#/components/schemas/"
 _ANSWERING: dict[str, type[Question]] = {
     "/v1/chat/completions": ChatRequest,
@@ -48,16 +52,14 @@ _COUNTING: dict[str, tuple[type[BaseModel], Callable[[ServedModel, bytes], Json]
 }
 
 
-def create_app(
-    model: ServedModel,
-    worker: Worker,
-    metrics: Metrics,
-    key: str | None,
-    origins: Sequence[str] = (),
-) -> ASGIApp:
+def create_app(model: ServedModel, worker: Worker, metrics: Metrics, access: Access) -> ASGIApp:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Draftline", version=version("draftline"), docs_url=None, redoc_url=None)
-    guards = [] if key is None else [Depends(_key_check(key))]
+
+    async def check_key(request: Request) -> None:
+        request.state.client = access.client(request.headers)
+
+    guards = [Depends(check_key)]
     app.include_router(_model_routes(model, worker), dependencies=guards)
     app.include_router(_status_routes(worker, metrics))
     app.include_router(page_routes())
@@ -89,23 +91,30 @@ def create_app(
         [(b, "validation") for b in bodies], ref_template=_SCHEMAS + "{model}"
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-    if origins:
+    if access.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=access.origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
 
-    async def without_final_slash(scope: Scope, receive: Receive, send: Send) -> None:
-        """A redirect would lose the prefix that a proxy has taken off."""
-        await app({**scope, "path": scope["path"].rstrip("/") or "/"}, receive, send)
+    async def entrance(scope: Scope, receive: Receive, send: Send) -> None:
+        # A redirect from a final slash would lose the prefix that a proxy has taken off.
+        scope = {**scope, "path": scope["path"].rstrip("/") or "/"}
+        responder: ASGIApp = app
+        try:
+            access.check_source(Headers(scope=scope))
+        except ApiError as error:
+            responder = await refuse(Request(scope), error)
+        await responder(scope, receive, send)
 
-    return without_final_slash
+    return entrance
 
 
 def _model_routes(model: ServedModel, worker: Worker) -> APIRouter:
     router = APIRouter()
+    counters = ThreadPoolExecutor(_COUNTING_THREADS, "count")
     card = {
         "id": model.name,
         "object": "model",
@@ -119,21 +128,23 @@ def _model_routes(model: ServedModel, worker: Worker) -> APIRouter:
         async def answer(request: Request) -> Response:
             content = await read_body(request)
             with worker.place():
-                question = await _off_the_loop(parse_body, content, kind)
-                streams, reply = await _off_the_loop(model.start, question)
+                question, streams, reply = await _off_the_loop(
+                    worker.threads, _start, model, content, kind, request.state.client
+                )
                 events = Events()
                 jobs = [
                     Job(reply.id, index, stream, events) for index, stream in enumerate(streams)
                 ]
                 for job in jobs:
                     worker.submit(job)
-            return Delivery(worker, jobs, reply, streams=question.stream)
+            return Delivery(worker, jobs, reply, question)
 
         return answer
 
     def counting(handle: Callable[[ServedModel, bytes], Json]) -> Callable[[Request], Any]:
         async def count(request: Request) -> Response:
-            return json_response(await _off_the_loop(handle, model, await read_body(request)))
+            content = await read_body(request)
+            return await _off_the_loop(counters, lambda: json_response(handle(model, content)))
 
         return count
 
@@ -156,11 +167,24 @@ def _model_routes(model: ServedModel, worker: Worker) -> APIRouter:
     return router
 
 
-async def _off_the_loop(work: Callable[..., _Result], *arguments: object) -> _Result:
-    try:
-        return await asyncio.to_thread(work, *arguments)
-    except Exception as error:
-        raise as_api_error(error) from None
+def _start(
+    model: ServedModel, content: bytes, kind: type[Question], client: int
+) -> tuple[Question, list[Stream], Reply]:
+    question = parse_body(content, kind)
+    prompts = model.encode(ask := question.ask(model))
+    return question, model.start(ask, prompts, client), question.reply(model, ask, prompts)
+
+
+async def _off_the_loop(
+    threads: Executor, work: Callable[..., _Result], *arguments: object
+) -> _Result:
+    def guarded() -> _Result:
+        try:
+            return work(*arguments)
+        except BaseException as error:  # a future can't carry StopIteration, and would never end
+            raise as_api_error(error) from None
+
+    return await asyncio.get_running_loop().run_in_executor(threads, guarded)
 
 
 def _status_routes(worker: Worker, metrics: Metrics) -> APIRouter:
@@ -182,21 +206,6 @@ def _status_routes(worker: Worker, metrics: Metrics) -> APIRouter:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router
-
-
-def _key_check(key: str) -> Callable[[Request], Any]:
-    # Digests have one length, so the comparison hides the key's too.
-    expected = hashlib.sha256(key.encode()).digest()
-
-    async def check(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        keys = (given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        digests = [hashlib.sha256(each.strip().encode()).digest() for each in keys]
-        if not any(hmac.compare_digest(digest, expected) for digest in digests):
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-            raise ApiError(message, status=401, code="invalid_api_key")
-
-    return check
 
 
 def _takes(kind: type) -> dict[str, Any]:

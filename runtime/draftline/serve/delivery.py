@@ -3,17 +3,20 @@
 import asyncio
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from draftline.serve.errors import ApiError
-from draftline.serve.protocols import anthropic
 from draftline.serve.protocols.common import Ending, Json, Reply, Round
+from draftline.serve.protocols.message_blocks import error_body
+from draftline.serve.protocols.question import Question
 from draftline.serve.worker import Job, Worker
 
 # Proxies close a stream that is silent for about a minute, as it can be in the queue or in prefill.
 _KEEP_ALIVE_SECONDS = 15
+_SLICE_BYTES = 2**16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -33,20 +36,21 @@ def json_response(
 
 
 def error_response(error: ApiError, path: str) -> Response:
-    body = anthropic.error_body(error) if path.startswith("/v1/messages") else error.body()
+    body = error_body(error) if path.startswith("/v1/messages") else error.body()
     return json_response(body, error.status, _ERROR_HEADERS.get(error.status))
 
 
 class Delivery(Response):
     """Starlette's own responses notice a disconnect only when they next write, if at all."""
 
-    def __init__(self, worker: Worker, jobs: list[Job], reply: Reply, *, streams: bool) -> None:
+    def __init__(self, worker: Worker, jobs: list[Job], reply: Reply, question: Question) -> None:
         super().__init__()
         self._worker = worker
         self._jobs = jobs
         self._events = jobs[0].events
         self._reply = reply
-        self._streams = streams
+        self._streams = question.stream
+        self._shows_reasoning = question.shows_reasoning
         self._endings: list[Ending] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,9 +59,12 @@ class Delivery(Response):
             if self._streams:
                 await self._stream(send)
             else:
-                await (await self._collect(scope["path"]))(scope, receive, send)
+                await _send_whole(await self._collect(scope["path"]), send)
+            # It waits until the client has taken all the rest.
+            await send({"type": "http.response.body"})
         finally:
             watcher.cancel()
+            self._worker.delivered(self._jobs[0])
             self._cancel()
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
@@ -69,28 +76,39 @@ class Delivery(Response):
         for job in self._jobs:
             self._worker.cancel(job)
 
+    async def _next_event(self) -> Round | Ending | ApiError:
+        event = await self._events.get()
+        if self._shows_reasoning or isinstance(event, ApiError):
+            return event
+        event = event._replace(chunks=[replace(chunk, reasoning="") for chunk in event.chunks])
+        if isinstance(event, Ending):
+            return event._replace(result=replace(event.result, reasoning=""))
+        return event
+
     def _record(self, ending: Ending) -> None:
         self._endings = sorted([*self._endings, ending], key=lambda each: each.answer)
 
     async def _collect(self, path: str) -> Response:
         while len(self._endings) < len(self._jobs):
-            event = await self._events.get()
+            event = await self._next_event()
             if isinstance(event, ApiError):
                 return error_response(event, path)
             if isinstance(event, Ending):
                 self._record(event)
-        return json_response(await asyncio.to_thread(self._reply.whole, self._endings))
+        return await asyncio.get_running_loop().run_in_executor(
+            self._worker.threads, lambda: json_response(self._reply.whole(self._endings))
+        )
 
     async def _stream(self, send: Send) -> None:
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        async def write(text: str) -> None:
+            await _send_part(text.encode(), send)
 
         reply = self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(self._frame(reply.first_events()))
         last: Iterable[Json] | None = None
         while last is None:
-            arrival = asyncio.ensure_future(self._events.get())
+            arrival = asyncio.ensure_future(self._next_event())
             while not (await asyncio.wait([arrival], timeout=_KEEP_ALIVE_SECONDS))[0]:
                 await write(": waiting\n\n")
             if isinstance(event := arrival.result(), ApiError):
@@ -102,7 +120,7 @@ class Delivery(Response):
                 await write(self._frame(reply.end_events(event)))
                 if len(self._endings) == len(self._jobs):
                     last = reply.last_events(self._endings)
-        await write(self._frame(last) + ("" if reply.names_events else "data: [DONE]\n\n"), False)
+        await write(self._frame(last) + ("" if reply.names_events else "data: [DONE]\n\n"))
 
     def _frame(self, events: Iterable[Json]) -> str:
         names = self._reply.names_events
@@ -110,6 +128,19 @@ class Delivery(Response):
             (f"event: {event['type']}\n" if names else "") + f"data: {_dump(event)}\n\n"
             for event in events
         )
+
+
+async def _send_whole(response: Response, send: Send) -> None:
+    status, headers = response.status_code, response.raw_headers
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await _send_part(bytes(response.body), send)
+
+
+async def _send_part(content: bytes, send: Send) -> None:
+    """In slices, so that a reader's time limit is for one of those."""
+    for start in range(0, len(content), _SLICE_BYTES):
+        part = content[start : start + _SLICE_BYTES]
+        await send({"type": "http.response.body", "body": part, "more_body": True})
 
 
 def _dump(body: Json) -> str:

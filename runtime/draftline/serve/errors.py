@@ -9,7 +9,7 @@ from draftline.errors import DraftlineError, OptionError, PromptError
 _log = logging.getLogger(__name__)
 _FIELDS = {"json_schema": "response_format"}
 """Where an option has another name in a request."""
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(DraftlineError):

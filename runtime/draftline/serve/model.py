@@ -1,28 +1,46 @@
 """Turns what a request asks into streams of the embedded API."""
 
+import hashlib
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from draftline.api.loading import Loaded
-from draftline.api.prompts import EncodedPrompt, PromptEncoder
+from draftline.api.pipeline import open_streams
+from draftline.api.prompts import EncodedPrompt, PromptEncoder, shape_for
 from draftline.api.stream import Stream
 from draftline.errors import OptionError
-from draftline.serve import limits
+from draftline.inputs.options import Options
 from draftline.serve.errors import ApiError
-from draftline.serve.protocols.common import Ask, Question, Reply
-from draftline.text.tokenizer import Prompt
+from draftline.text.tokenizer import Prompt, is_chat
 
 _log = logging.getLogger(__name__)
 # Far above any text's average. It spares the tokenizer megabytes that could never fit.
 _CHARACTERS_PER_TOKEN = 64
 _WRITTEN_KEYS = ("content", "name", "reasoning", "reasoning_content", "tool_calls")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What every protocol's request becomes."""
+
+    prompts: Sequence[Prompt]
+    options: Options
+    param: str
+    """The field that holds the prompts."""
+    copies: int = 1
+    """Answers to each."""
+    strict_schema: bool = False
+    shows_special_tokens: bool = False
+    scores_prompt: bool = False
 
 
 class ServedModel:
     """Nothing here runs the model, so it is safe beside the worker."""
 
-    def __init__(self, loaded: Loaded, name: str, reasoning_format: str = "none") -> None:
+    def __init__(self, loaded: Loaded, name: str, reasoning_format: str | None = None) -> None:
         self.name = name
         self.reasoning_format = reasoning_format
         """For the chat requests that name none."""
@@ -31,50 +49,56 @@ class ServedModel:
         self.tokenizer = loaded.tokenizer
         self.vocabulary = loaded.vocabulary
         self._encoder = PromptEncoder(loaded.tokenizer)
+        stated = {name: getattr(loaded.bundle.manifest.generation, name) for name in _SAMPLING}
+        self.sampling_defaults: dict[str, Any] = {"temperature": 1.0}  # OpenAI's
+        self.sampling_defaults |= {k: v for k, v in stated.items() if v is not None}
+        _log.info("requests default to %s", self.sampling_defaults)
         try:
             loaded.vocabulary.token_bytes(0)  # reads it now, rather than in the first request
         except OptionError as error:
             _log.warning("%s", error)
 
-    def start(self, question: Question) -> tuple[list[Stream], Reply]:
-        ask = question.ask(self)
-        options, prompts = ask.options, self.encode(ask)
+    def start(self, ask: Ask, prompts: Sequence[EncodedPrompt], client: int) -> list[Stream]:
+        """`client` tells the service's keys apart."""
         for prompt in prompts:
-            if len(prompt.tokens) >= self.pipeline.max_context:
-                raise self._too_long(f"{len(prompt.tokens)} tokens", ask.param)
-        if options.logprobs is not None:
+            self._check_tokens(len(prompt.tokens), ask.param)
+        if ask.options.logprobs is not None:
             self.vocabulary.token_bytes(0)  # refuses a tokenizer that it can't read
-        copies = [options] + [
-            replace(options, seed=None if options.seed is None else (options.seed + n) % 2**64)
-            for n in range(1, ask.copies)
-        ]
-        streams = [self.pipeline.stream(prompt, copy) for prompt in prompts for copy in copies]
-        return streams, question.reply(self, prompts)
+        salt = hashlib.sha256(f"{client}:{ask.options.cache_salt or ''}".encode()).hexdigest()
+        options = replace(ask.options, cache_salt=salt)
+        return open_streams(self.pipeline, prompts, options, ask.copies)
 
     def encode(self, ask: Ask) -> list[EncodedPrompt]:
-        if len(ask.prompts) * ask.copies > limits.ANSWERS:
-            message = f"a request can have {limits.ANSWERS} answers, counting n for each prompt"
-            raise ApiError(message, ask.param)
-        self._check_characters(len(ask.options.prediction or ""), "prediction")
-        self._check_characters(len(str(ask.options.chat_template_kwargs)), "chat_template_kwargs")
+        options = ask.options
+        self.check_characters(len(options.prediction or ""), "prediction")
+        self.check_characters(len(str(options.chat_template_kwargs)), "chat_template_kwargs")
         for prompt in ask.prompts:
-            self._check_characters(_characters(prompt), ask.param)
+            if isinstance(prompt, str) or is_chat(prompt):
+                self.check_characters(_characters(prompt), ask.param)
+            else:
+                self._check_tokens(len(prompt), ask.param)
+        shape = shape_for(options, strict=ask.strict_schema)
         return [
             replace(
-                self._encoder.encode(prompt, ask.options, strict=ask.strict_schema),
+                self._encoder.encode(prompt, options, shape),
                 shows_special_tokens=ask.shows_special_tokens,
                 is_scored=ask.scores_prompt,
+                is_hidden=True,
             )
             for prompt in ask.prompts
         ]
 
     def encode_text(self, text: str, param: str, *, add_special: bool = False) -> list[int]:
-        self._check_characters(len(text), param)
+        self.check_characters(len(text), param)
         return self.tokenizer.encode(text, add_special_tokens=add_special)
 
-    def _check_characters(self, count: int, param: str) -> None:
+    def check_characters(self, count: int, param: str) -> None:
         if count > _CHARACTERS_PER_TOKEN * self.pipeline.max_context:
             raise self._too_long(f"{count} characters", param)
+
+    def _check_tokens(self, count: int, param: str) -> None:
+        if count >= self.pipeline.max_context:
+            raise self._too_long(f"{count} tokens", param)
 
     def _too_long(self, size: str, param: str) -> ApiError:
         # Clients such as litellm know an overflow by OpenAI's opening words.

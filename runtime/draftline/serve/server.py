@@ -1,20 +1,18 @@
 """Listens, and drains on a signal."""
 
-import asyncio
 import logging
 import os
 import socket
 import threading
-from collections.abc import Sequence
 from contextlib import closing
 from types import FrameType
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from draftline.errors import OptionError
-from draftline.serve import limits
+from draftline.serve.access import Access
 from draftline.serve.app import create_app
+from draftline.serve.connections import ImpatientProtocol, find_room
 from draftline.serve.metrics import Metrics
 from draftline.serve.model import ServedModel
 from draftline.serve.worker import Worker
@@ -47,25 +45,20 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(
-    listener: socket.socket,
-    model: ServedModel,
-    max_queue: int,
-    key: str | None,
-    origins: Sequence[str],
-) -> None:
-    metrics = Metrics(model.engine)
+def serve(listener: socket.socket, model: ServedModel, max_queue: int, access: Access) -> None:
+    metrics, room = Metrics(model.engine), find_room(max_queue)
     with closing(Worker(model.pipeline, model.engine, max_queue, metrics)) as worker:
         config = uvicorn.Config(
-            create_app(model, worker, metrics, key, origins),
-            http=_ImpatientProtocol,
+            create_app(model, worker, metrics, access),
+            http=ImpatientProtocol,
             interface="asgi3",
             log_config=None,
             access_log=False,  # a query string can hold anything
             server_header=False,
             lifespan="off",
             ws="none",
-            limit_concurrency=limits.CONNECTIONS + max_queue,
+            limit_concurrency=room.connections,
+            backlog=room.backlog,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_FLUSH_SECONDS,
         )
@@ -75,29 +68,6 @@ def serve(
             "serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, port
         )
         _DrainingServer(config, worker).run([listener])
-
-
-class _ImpatientProtocol(H11Protocol):
-    """Uvicorn would wait for ever for a request's headers, and such connections fill its limit."""
-
-    _header_timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._time_headers()
-
-    def data_received(self, data: bytes) -> None:
-        earlier = self.cycle
-        super().data_received(data)
-        if self.cycle is not earlier and self._header_timer:
-            self._header_timer.cancel()
-            self._header_timer = None
-        elif self.cycle is earlier and (earlier is None or earlier.response_complete):
-            self._time_headers()
-
-    def _time_headers(self) -> None:
-        if not self._header_timer:
-            self._header_timer = self.loop.call_later(limits.HEADER_SECONDS, self.transport.close)
 
 
 class _DrainingServer(uvicorn.Server):

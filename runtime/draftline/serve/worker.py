@@ -50,7 +50,10 @@ class Worker:
         self._max_queue = max_queue
         self._metrics = metrics
         self._prober = ThreadPoolExecutor(1, "health")
+        self.threads = ThreadPoolExecutor(max_queue + 1, "request")
+        """One for each place, so that a request that is slow to encode delays no other."""
         self._arriving = 0
+        self._undelivered: set[str] = set()
         self._jobs: dict[Job, Sequence] = {}
         metrics.queue_depth.set_function(lambda: self._count(running=False))
         metrics.running.set_function(lambda: self._count(running=True))
@@ -58,7 +61,7 @@ class Worker:
 
     @property
     def load(self) -> int:
-        """In requests."""
+        """The requests that aren't answered yet."""
         return self._arriving + len({job.id for job in self._jobs})
 
     @property
@@ -73,7 +76,7 @@ class Worker:
         """Holds a place in the queue while a request is checked and encoded."""
         if self.draining:
             raise _stopping()
-        if self.load > self._max_queue:
+        if self._arriving + len(self._undelivered | {j.id for j in self._jobs}) > self._max_queue:
             message = f"the queue is full, at {self._max_queue} requests; try again shortly"
             raise ApiError(message, status=429, code="queue_full")
         self._arriving += 1
@@ -94,6 +97,7 @@ class Worker:
             progress = {name: getattr(sequence.stats, name) for name in _PROGRESS}
             on_loop(self._deliver, Round(job.answer, chunks, progress, sequence.scores))
 
+        self._undelivered.add(job.id)
         self._jobs[job] = follow(job.stream, on_round, on_end=lambda: on_loop(self._ended))
 
     def cancel(self, job: Job) -> None:
@@ -102,12 +106,17 @@ class Worker:
         if job in self._jobs and self._jobs[job].started_at is None:
             self._finish(job, None)  # its place needn't wait for the pass in progress
 
+    def delivered(self, job: Job) -> None:
+        """Until then, an answer takes memory, and so keeps its request's place."""
+        self._undelivered.discard(job.id)
+
     def cancel_all(self) -> None:
         for job in list(self._jobs):
             self.cancel(job)
 
     def close(self) -> None:
         self._prober.shutdown()
+        self.threads.shutdown(wait=False)
 
     def _count(self, *, running: bool) -> int:
         return sum((s.is_running or s.has_ended) == running for s in self._jobs.values())
@@ -138,7 +147,7 @@ class Worker:
         outcome = "error" if error else "cancelled" if job.cancelled else result.finish_reason
         stats = result.stats
         # A client that is still there for a cancelled answer was cut off by a second signal.
-        chunks, stop = sequence.answer.chunks, sequence.answer.stops.stopped
+        chunks, stop = sequence.answer.chunks, sequence.answer.reader.stopped
         ending = Ending(job.answer, chunks, result, stop, sequence.scores)
         job.events.put_nowait(error or (_stopping() if job.cancelled else ending))
         self._metrics.requests.labels(outcome).inc()

@@ -5,6 +5,7 @@ from os.path import commonprefix
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 16
+_LONGEST_WINDOW = 64
 
 
 class Detokenizer:
@@ -28,7 +29,9 @@ class Detokenizer:
         text = self._decode(self._window)
         whole = text.rstrip(_INCOMPLETE)
         if self._sent.startswith(whole):
-            return ""
+            if not self._decode([token, token]):  # one space alone gives no text either
+                self._window.pop()
+            return self._shorten(text)
         fresh, self._sent = self._unsent(whole), whole
         if whole == text:
             piece = self._window[self._piece_start :]
@@ -36,11 +39,25 @@ class Detokenizer:
             if _is_sound(piece_text := self._decode(piece)):
                 self._window, self._sent = piece, piece_text
             self._piece_start = len(self._window)
-        return fresh
+        return fresh + self._shorten(text)
 
     def flush(self) -> str:
         """What was held back because it might have become a character."""
         return self._unsent(self._decode(self._window))
+
+    def _shorten(self, text: str) -> str:
+        """Gives up on the older of a run of stray bytes, which would be decoded again and again."""
+        if (length := len(self._window)) <= _LONGEST_WINDOW:
+            return ""
+        for cut in range(length - _CONTEXT_TOKENS, 0, -1):
+            rest = self._decode(self._window[cut:])
+            if text.endswith(rest):
+                older = text[: len(text) - len(rest)]
+                fresh = "" if self._sent.startswith(older) else self._unsent(older)
+                self._window, self._sent = self._window[cut:], self._sent[len(older) :]
+                self._piece_start = 0
+                return fresh
+        return ""
 
     def _unsent(self, text: str) -> str:
         kept = len(commonprefix([self._sent, text]))  # noqa: RUF071  (by character, as it does)

@@ -1,7 +1,7 @@
 """Keeps a message's text as text, where it spells one of the tokenizer's special tokens.
 
-Each such spelling is broken by a rare character while the template runs. What is still whole after
-that is the template's own.
+Each such spelling is broken by a few secret characters while the template runs. What is still whole
+after that is the template's own.
 """
 
 import re
@@ -13,6 +13,7 @@ from typing import Any
 import tokenizers
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
+_BREAKER_LENGTH = 4
 
 
 class SpecialText:
@@ -26,11 +27,9 @@ class SpecialText:
 
     def choose_breaker(self, value: object) -> str | None:
         """None where no string in `value` spells a special token."""
-        texts = list(_strings(value))
-        if not any(map(self._spelled.search, texts)):
+        if not any(map(self._spelled.search, _strings(value))):
             return None
-        used = set().union(*texts)
-        return next(chr(code) for code in _PRIVATE_USE if chr(code) not in used)
+        return "".join(chr(secrets.choice(_PRIVATE_USE)) for _ in range(_BREAKER_LENGTH))
 
     def broken(self, value: Any, breaker: str) -> Any:
         if isinstance(value, str):

@@ -105,6 +105,10 @@ class Tokenizer:
             ids = [token for token in ids if token in shown or token not in self.special_ids]
         return str(self._tokenizer.decode(ids, skip_special_tokens=not shown))
 
+    def spellings(self, ids: Iterable[int]) -> list[str]:
+        """As the vocabulary lists them."""
+        return [self._tokenizer.id_to_token(token) for token in ids]
+
     def special_ids_in(self, texts: Sequence[str]) -> frozenset[int]:
         """Of the special tokens that these spell."""
         tokens = self._special.tokens.items() if texts else ()

@@ -7,6 +7,7 @@ from draftline.backends.base import Backend
 from draftline.backends.cpu.direct import run_text
 from draftline.backends.host_logits import HostLogits
 from draftline.bundle.program import Program
+from draftline.conversation.reader import AnswerReader
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.engine.answer import Answer
@@ -37,7 +38,14 @@ def answers_as_the_cpu(program: Program, target: Backend, draft: Backend) -> boo
 def _sequence(engine: Engine, seed: int, options: Options) -> Sequence:
     prompt = [*range(_PROMPT_TOKENS - 2), seed, seed]
     sampler = Sampler(options, seed, len(prompt), engine.target.vocab_size)
-    answer = Answer(prompt, options, Detokenizer(lambda ids: "", ()), (), engine.target.max_context)
+    answer = Answer(
+        prompt,
+        options,
+        Detokenizer(lambda ids: "", ()),
+        (),
+        engine.target.max_context,
+        AnswerReader(),
+    )
     return Sequence(answer, sampler, engine.speculations.choose(options, sampler, None))
 
 

@@ -1,56 +1,43 @@
 """Anthropic's messages."""
 
-import json
-import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from draftline.api.prompts import EncodedPrompt
+from draftline.conversation.calls.form import to_json
+from draftline.conversation.efforts import SWITCHES
 from draftline.conversation.tools import MOST_TOOLS
-from draftline.inputs.options import Options
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
+from draftline.serve.model import Ask, ServedModel
 from draftline.serve.protocols.common import (
-    Ask,
-    Ending,
+    BETWEEN_BLOCKS,
     Json,
     List,
+    Open,
     Part,
-    Piece,
-    Question,
     Reply,
-    Round,
     Stops,
     Strict,
     function_tool,
     join_parts,
-    note_unused_tool,
-    pieces_of,
 )
-
-if TYPE_CHECKING:
-    from draftline.serve.model import ServedModel
+from draftline.serve.protocols.fields import HARMLESS_IN_A_MESSAGE, refuse_unhonoured, unsupported
+from draftline.serve.protocols.message_blocks import MessageReply
+from draftline.serve.protocols.question import Question
+from draftline.serve.protocols.vendor_tools import ANTHROPIC_TOOLS, pass_over_hosted
 
 # Claude Code's system prompt opens with this line, which varies and would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {"container": (), "mcp_servers": ([],)}
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    500: "api_error",
-    503: "overloaded_error",
-}
-_DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
-}
+
+
+class DocumentSource(Strict):
+    type: str
+    data: str = ""
+    content: str | List[Part] = ""
 
 
 class Block(Part):
@@ -59,11 +46,17 @@ class Block(Part):
     name: str = ""
     input: dict[str, Any] = Field(default={})
     tool_use_id: str | None = None
-    content: str | List[Part] | None = None
+    content: str | List["Block"] | None = None
     is_error: bool | None = None
+    status: str | None = None
+    tool_name: str = ""
+    source: str | DocumentSource | None = None
+    title: str | None = None
+    context: str | None = None
+    citations: Any = None
 
 
-class Turn(Strict):
+class Turn(Open):
     role: Literal["user", "assistant", "system"]
     content: str | List[Block]
 
@@ -73,6 +66,7 @@ class AnthropicTool(Strict):
     name: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: List[dict[str, Any]] | None = None
     strict: bool | None = None
 
 
@@ -83,7 +77,9 @@ class ToolChoice(Strict):
 
 
 class Thinking(Strict):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: str | None = None
 
 
 class OutputFormat(Strict):
@@ -99,180 +95,117 @@ class OutputConfig(Strict):
 class MessagesRequest(Question):
     messages: List[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
     system: str | List[Part] = ""
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
+    max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = Field([])
     tools: List[AnthropicTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
+    thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    def ask(self, model: "ServedModel") -> Ask:
-        self.refuse_any_of(_UNSUPPORTED)
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and self.thinking.display != "omitted"
+
+    @property
+    def stops(self) -> list[str]:
+        return [*self.stop_sequences, *super().stops]
+
+    def ask(self, model: ServedModel) -> Ask:
         every = (m for index, turn in enumerate(self.messages) for m in _messages(turn, index))
         if len(messages := list(islice(every, limits.MESSAGES + 1))) > limits.MESSAGES:
             problem = f"there can be {limits.MESSAGES} messages, counting each tool's result as one"
             raise ApiError(problem, "messages")
         if system := self._system_text():
             messages.insert(0, {"role": "system", "content": system})
-        effort, choice = self.output_config.effort, self.tool_choice
-        if self.thinking:
-            effort = "none" if self.thinking.type == "disabled" else effort or "medium"
         # An assistant's turn at the end is the start of the answer.
         is_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        wanted, named = self.output_config.format or self.output_format, {"name": choice.name}
-        choices: dict[str, Any] = {"any": "required", "tool": named}
-        options = Options(
-            **self.model_dump(include={"max_tokens", "temperature", "top_p"}),
-            top_k=self.top_k or None,
-            stop=[stop for stop in self.stop_sequences if stop] or None,
+        thinks, choice = self.thinking.type != "disabled", self.tool_choice
+        variables = {"continue_final_message": is_begun, **dict.fromkeys(SWITCHES, thinks)}
+        wanted = self.output_config.format or self.output_format
+        choices: dict[str, Any] = {"any": "required", "tool": {"name": choice.name}}
+        options = self.options(
+            model,
+            max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
             tools=list(self._tools()),
             tool_choice=choices.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             json_schema=wanted.schema_ if wanted else None,
-            chat_template_kwargs={"continue_final_message": is_begun, **self.chat_template_kwargs},
-            reasoning_format="auto",
-            reasoning_effort=effort,
+            chat_template_kwargs=variables | self.chat_template_kwargs,
+            reasoning_effort=self.output_config.effort if thinks else "none",
+            thinking_token_budget=self.thinking.budget_tokens,
         )
-        return Ask([messages], options, "messages")
+        shows_special = not self.skip_special_tokens
+        return Ask([messages], options, "messages", 1, True, shows_special)
 
-    def reply(self, model: "ServedModel", prompts: Sequence[EncodedPrompt]) -> Reply:
-        return _MessageReply(model.name, len(prompts[0].tokens))
+    def reply(self, model: ServedModel, ask: Ask, prompts: Sequence[EncodedPrompt]) -> Reply:
+        return MessageReply(model.name, len(prompts[0].tokens), self.max_tokens, self.stops)
 
     def _system_text(self) -> str:
         blocks = [self.system] if isinstance(self.system, str) else self.system
         texts = [text if isinstance(text, str) else join_parts([text], "system") for text in blocks]
         texts = [t.partition("\n")[2] if t.startswith(_BILLING_HEADER) else t for t in texts]
-        return "\n\n".join(filter(None, texts))
+        return BETWEEN_BLOCKS.join(filter(None, texts))
 
     def _tools(self) -> Iterator[Json]:
         for index, tool in enumerate(self.tools):
-            if tool.type in (None, "custom"):
-                yield function_tool(
-                    tool.name,
-                    description=tool.description,
-                    parameters=tool.input_schema,
-                    strict=tool.strict,
-                )
-            else:
-                note_unused_tool(index, str(tool.type))
+            kind = tool.type or "custom"
+            own = {"description": tool.description, "parameters": tool.input_schema}
+            if not (fields := own if kind == "custom" else ANTHROPIC_TOOLS.get(kind)):
+                pass_over_hosted(index, kind)
+                continue
+            if tool.input_examples:
+                examples = f"Examples of its arguments: {to_json(tool.input_examples)}"
+                fields = fields | {"description": f"{fields['description'] or ''}\n{examples}"}
+            yield function_tool(tool.name, **fields, strict=tool.strict)
 
 
 def _messages(turn: Turn, index: int) -> Iterator[Json]:
     """A tool's result is a message of its own, before the rest of its turn."""
-    blocks = (
-        [Block(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
-    )
-    message: Json = {"role": turn.role}
-    texts = []
+    refuse_unhonoured(turn.model_extra, HARMLESS_IN_A_MESSAGE, f"messages[{index}].")
+    blocks = _blocks(turn.content)
+    texts, thoughts, calls = [], [], []
     for number, block in enumerate(blocks):
         where = f"messages[{index}].content[{number}]"
         if block.type == "tool_result":
-            content = "Error: " * bool(block.is_error) + join_parts(
-                block.content or "", f"{where}.content"
-            )
+            failed = block.is_error or block.status == "failed"
+            content = "Error: " * failed + _text_of_all(block.content, where)
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
         elif block.type == "tool_use":
-            call = function_tool(block.name, arguments=block.input) | {"id": block.id}
-            message.setdefault("tool_calls", []).append(call)
+            calls.append(function_tool(block.name, arguments=block.input) | {"id": block.id})
         elif block.type == "thinking":
-            message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
-        elif block.type == "text":
-            texts.append(block.text or "")
+            thoughts.append(block.thinking)
         elif block.type != "redacted_thinking":  # which only its own vendor can read
-            problem = f"{where} is of type {block.type!r:.40}, and this model reads only text"
-            raise ApiError(problem, where)
-    if texts or len(message) > 1 or not blocks:
-        yield message | {"content": "\n\n".join(texts)}
+            texts.append(_text_of(block, where))
+    if texts or thoughts or calls or not blocks:
+        more = {"reasoning_content": BETWEEN_BLOCKS.join(thoughts), "tool_calls": calls}
+        message = {"role": turn.role, "content": BETWEEN_BLOCKS.join(texts)}
+        yield message | {key: value for key, value in more.items() if value}
 
 
-def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    # Claude Code compacts its conversation on these words.
-    words = "prompt is too long: " * (error.code == "context_length_exceeded")
-    return {"type": "error", "error": {"type": kind, "message": f"{words}{error}"}}
+def _blocks(content: str | list[Block] | None) -> list[Block]:
+    return [Block(type="text", text=content)] if isinstance(content, str) else content or []
 
 
-class _MessageReply(Reply):
-    names_events = True
-
-    def __init__(self, model: str, prompt_tokens: int) -> None:
-        self.id = f"msg_{secrets.token_hex(12)}"
-        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
-        self._prompt_tokens = prompt_tokens
-        self._blocks: list[tuple[Piece, list[str]]] = []
-        """Each one's first piece, and all its text."""
-
-    def first_events(self) -> Iterator[Json]:
-        usage = {"input_tokens": self._prompt_tokens, "output_tokens": 0}
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield {"type": "message_start", "message": self._head | empty}
-
-    def events(self, round_: Round | Ending) -> Iterator[Json]:
-        for piece in pieces_of(round_.chunks):
-            if piece.new_call or not self._blocks or self._blocks[-1][0].kind != piece.kind:
-                yield from self._close_block()
-                self._blocks.append((piece, []))
-                yield self._of_block("start", content_block=_block(piece, ""))
-            if piece.text:
-                self._blocks[-1][1].append(piece.text)
-                kind, key = _DELTAS[piece.kind]
-                yield self._of_block("delta", delta={"type": kind, key: piece.text})
-
-    def end_events(self, ending: Ending) -> Iterator[Json]:
-        yield from self._close_block()
-        yield {"type": "message_delta", "delta": _stop(ending), "usage": _usage(ending)}
-        yield {"type": "message_stop"}
-
-    def whole(self, endings: Sequence[Ending]) -> Json:
-        list(self.events(ending := endings[0]))
-        content = [_block(piece, "".join(texts)) for piece, texts in self._blocks]
-        return self._head | _stop(ending) | {"content": content, "usage": _usage(ending)}
-
-    def error_event(self, error: ApiError) -> Json:
-        return error_body(error)
-
-    def _close_block(self) -> Iterator[Json]:
-        if self._blocks:
-            yield self._of_block("stop")
-
-    def _of_block(self, kind: str, **fields: object) -> Json:
-        return {"type": f"content_block_{kind}", "index": len(self._blocks) - 1, **fields}
+def _text_of_all(content: str | list[Block] | None, where: str) -> str:
+    blocks = enumerate(_blocks(content))
+    return BETWEEN_BLOCKS.join(_text_of(block, f"{where}.content[{n}]") for n, block in blocks)
 
 
-def _block(first: Piece, text: str) -> Json:
-    if call := first.new_call:
-        arguments = {}
-        with suppress(ValueError):  # the answer was cut inside them, and `stop_reason` says so
-            arguments = json.loads(text)
-        return {
-            "type": "tool_use",
-            "id": call["id"],
-            "name": call["function"]["name"],
-            "input": arguments,
-        }
-    if first.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
-    return {"type": "text", "text": text}
-
-
-def _stop(ending: Ending) -> Json:
-    reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
-    reason = reasons.get(
-        ending.result.finish_reason, "stop_sequence" if ending.stop else "end_turn"
-    )
-    return {"stop_reason": reason, "stop_sequence": ending.stop}
-
-
-def _usage(ending: Ending) -> Json:
-    stats = ending.result.stats
-    return {
-        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
-        "cache_read_input_tokens": stats.cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": stats.new_tokens,
-    }
+def _text_of(block: Block, where: str) -> str:
+    source, kind = block.source, block.type
+    if kind == "text":
+        return block.text or ""
+    if kind == "tool_reference":
+        return block.tool_name
+    if isinstance(block.citations, dict) and block.citations.get("enabled"):
+        raise unsupported(f"{where}.citations", block.citations)
+    if kind == "search_result" and isinstance(source, str):
+        return "\n".join(filter(None, (block.title, source, _text_of_all(block.content, where))))
+    if kind == "document" and isinstance(source, DocumentSource):
+        if source.type in ("text", "content"):
+            text = source.data or join_parts(source.content, f"{where}.source.content")
+            return "\n".join(filter(None, (block.title, block.context, text)))
+        kind = f"{source.type} document"
+    raise ApiError(f"{where} is of type {kind!r:.40}, and this model reads only text", where)

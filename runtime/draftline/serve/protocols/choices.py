@@ -4,14 +4,11 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from draftline.engine.results import Chunk, Logprob, Result
+from draftline.serve.model import ServedModel
 from draftline.serve.protocols.common import Ending, Json, Reply, Round
 from draftline.serve.protocols.openai_fields import Generation
-
-if TYPE_CHECKING:
-    from draftline.serve.model import ServedModel
 
 
 class ChoicesReply(Reply):
@@ -19,7 +16,7 @@ class ChoicesReply(Reply):
     _object: str
     _chunk_object: str
 
-    def __init__(self, request: Generation, model: "ServedModel") -> None:
+    def __init__(self, request: Generation, model: ServedModel) -> None:
         self.id = self._id_prefix + secrets.token_hex(12)
         self._head = {"id": self.id, "created": int(time.time()), "model": model.name}
         self._vocabulary = model.vocabulary

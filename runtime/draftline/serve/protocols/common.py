@@ -1,52 +1,36 @@
-"""What every protocol's request becomes, and what its reply is made from."""
+"""The parts that requests are made of, and what every protocol's reply is made from."""
 
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from draftline.api.prompts import EncodedPrompt
 from draftline.engine.results import Chunk, Logprob, Result
-from draftline.inputs.options import Options
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
-from draftline.text.tokenizer import Prompt
-
-if TYPE_CHECKING:
-    from draftline.serve.model import ServedModel
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
 List = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[List[Stop], Field(max_length=limits.STOPS)]
-
-_log = logging.getLogger(__name__)
+BETWEEN_BLOCKS = "\n\n"
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
+class Open(Strict):
+    """It keeps the fields that it doesn't declare, so that they can be refused."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 class Part(Strict):
     type: str
     text: str | None = None
-
-
-@dataclass(frozen=True)
-class Ask:
-    prompts: Sequence[Prompt]
-    options: Options
-    param: str
-    """The field that holds the prompts."""
-    copies: int = 1
-    """Answers to each."""
-    strict_schema: bool = False
-    shows_special_tokens: bool = False
-    scores_prompt: bool = False
 
 
 class Round(NamedTuple):
@@ -91,33 +75,7 @@ class Reply(ABC):
         return error.body()
 
 
-class Question(Strict):
-    """A request for answers."""
-
-    model_config = ConfigDict(extra="allow")
-
-    model: str | None = None
-    stream: bool = False
-
-    @abstractmethod
-    def ask(self, model: "ServedModel") -> Ask: ...
-
-    @abstractmethod
-    def reply(self, model: "ServedModel", prompts: Sequence[EncodedPrompt]) -> Reply: ...
-
-    def refuse_any_of(self, harmless_values: Mapping[str, tuple[object, ...]]) -> None:
-        """For fields that would change an answer, and aren't honoured."""
-        for name, value in (self.model_extra or {}).items():
-            if name in harmless_values and value not in harmless_values[name]:
-                raise unsupported(name, value)
-
-
-def unsupported(name: str, value: object) -> ApiError:
-    message = f"{name} can't be {value!r:.60} on this service; leave it out"
-    return ApiError(message, name, code="unsupported_parameter")
-
-
-def join_parts(content: str | Sequence[Part], where: str) -> str:
+def join_parts(content: str | Sequence[Part], where: str, between: str = BETWEEN_BLOCKS) -> str:
     if isinstance(content, str):
         return content
     for index, part in enumerate(content):
@@ -126,17 +84,12 @@ def join_parts(content: str | Sequence[Part], where: str) -> str:
             problem = "has no text" if is_text else f"is of type {part.type!r:.40}"
             param = f"{where}[{index}]"
             raise ApiError(f"{param} {problem}, and this model reads only text", param)
-    return "".join(part.text or "" for part in content)
+    return between.join(part.text for part in content if part.text)
 
 
 def function_tool(name: object, **fields: object) -> Json:
     given = {key: value for key, value in fields.items() if value is not None}
     return {"type": "function", "function": {"name": name, **given}}
-
-
-def note_unused_tool(index: int, kind: str) -> None:
-    """Agents offer their vendor's hosted tools whatever the server, and work without them."""
-    _log.warning("tools[%d] is of the type %.40a, which the model isn't offered", index, kind)
 
 
 class Piece(NamedTuple):

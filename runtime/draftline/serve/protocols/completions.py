@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from draftline.api.prompts import EncodedPrompt
 from draftline.engine.results import Chunk, Logprob
+from draftline.serve import limits
+from draftline.serve.errors import ApiError
+from draftline.serve.model import Ask, ServedModel
 from draftline.serve.protocols.choices import ChoicesReply
-from draftline.serve.protocols.common import Ask, Ending, Json, List, Reply, Round
+from draftline.serve.protocols.common import Ending, Json, List, Reply, Round
 from draftline.serve.protocols.openai_fields import Generation
 from draftline.text.detokenizer import Detokenizer
-
-if TYPE_CHECKING:
-    from draftline.serve.model import ServedModel
 
 
 class CompletionRequest(Generation):
@@ -33,8 +33,10 @@ class CompletionRequest(Generation):
         """The engine writes one token even so, which the reply leaves out."""
         return self.echo and self.token_limit == 0
 
-    def ask(self, model: "ServedModel") -> Ask:
-        prompts = self.prompts
+    def ask(self, model: ServedModel) -> Ask:
+        if len(prompts := self.prompts) * self.copies > limits.ANSWERS:
+            message = f"a request can have {limits.ANSWERS} answers, counting n for each prompt"
+            raise ApiError(message, "prompt")
         if not self.add_special_tokens:
             prompts = [model.encode_text(p, "prompt") if isinstance(p, str) else p for p in prompts]
         scores, limit = (
@@ -43,7 +45,7 @@ class CompletionRequest(Generation):
         )
         return self.make_ask(model, prompts, "prompt", scores, logprobs=self.logprobs, **limit)
 
-    def reply(self, model: "ServedModel", prompts: Sequence[EncodedPrompt]) -> Reply:
+    def reply(self, model: ServedModel, ask: Ask, prompts: Sequence[EncodedPrompt]) -> Reply:
         return _CompletionReply(self, model, prompts)
 
 
@@ -52,7 +54,7 @@ class _CompletionReply(ChoicesReply):
     _object = _chunk_object = "text_completion"
 
     def __init__(
-        self, request: CompletionRequest, model: "ServedModel", prompts: Sequence[EncodedPrompt]
+        self, request: CompletionRequest, model: ServedModel, prompts: Sequence[EncodedPrompt]
     ) -> None:
         super().__init__(request, model)
         shown = () if request.skip_special_tokens else model.tokenizer.special_ids

@@ -1,51 +1,37 @@
 """OpenAI's responses, with no stored state: each request brings its whole conversation."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import groupby, starmap
+from typing import Any, Literal
 
 from pydantic import Field
 
 from draftline.api.prompts import EncodedPrompt
 from draftline.conversation.tools import MOST_TOOLS
-from draftline.inputs.options import Options
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
+from draftline.serve.model import Ask, ServedModel
 from draftline.serve.protocols.common import (
-    Ask,
+    BETWEEN_BLOCKS,
     Json,
     List,
+    Open,
     Part,
-    Question,
     Reply,
     Strict,
     function_tool,
     join_parts,
-    note_unused_tool,
 )
-from draftline.serve.protocols.response_items import ResponseReply
+from draftline.serve.protocols.custom_tools import CustomFormat, custom_tool
+from draftline.serve.protocols.fields import HARMLESS_IN_A_MESSAGE, refuse_unhonoured, unsupported
+from draftline.serve.protocols.openai_fields import JsonSchema
+from draftline.serve.protocols.question import Question
+from draftline.serve.protocols.response_items import Offer, ResponseReply
+from draftline.serve.protocols.vendor_tools import OPENAI_TOOLS, pass_over_hosted
 
-if TYPE_CHECKING:
-    from draftline.serve.model import ServedModel
-
-_UNSUPPORTED = {
-    "background": (False,),
-    "conversation": (),
-    "previous_response_id": (),
-    "prompt": (),
-    "top_logprobs": (0,),
-}
-
-
-class Item(Strict):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | List[Part] | None = None
-    summary: List[Part] | None = None
-    call_id: str | None = None
-    namespace: str | None = None
-    name: str = ""
-    arguments: str = ""
-    output: str | List[Part] = ""
+_LOGPROBS = "message.output_text.logprobs"
+_CALLS = {f"{kind}_call" for kind in ("function", "custom_tool", "tool_search", *OPENAI_TOOLS)}
+_RESULTS = {f"{call}_output" for call in _CALLS} | {"tool_search_output"}
 
 
 class ResponsesTool(Strict):
@@ -54,26 +40,74 @@ class ResponsesTool(Strict):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    format: CustomFormat | None = None
+    environment: dict[str, Any] | None = None
+    execution: str | None = None
     tools: List["ResponsesTool"] = Field([], max_length=MOST_TOOLS)
+
+    def as_function(self, name: str) -> Json | None:
+        """None for one that the vendor would run."""
+        if self.type == "custom":
+            return custom_tool(name, self.description, self.format)
+        if self.type == "function" or (self.type, self.execution) == ("tool_search", "client"):
+            fields = self.model_dump(include={"description", "parameters", "strict"})
+            return function_tool(name, **fields)
+        is_local = (self.environment or {}).get("type", "local") == "local"
+        if self.type in OPENAI_TOOLS and is_local:
+            return function_tool(name, **OPENAI_TOOLS[self.type])
+        return None
+
+
+class ShellOutput(Strict):
+    stdout: str
+    stderr: str
+    outcome: dict[str, Any]
+
+
+class Item(Open):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: str | List[Part] | None = None
+    summary: List[Part] | None = None
+    id: str | None = None
+    call_id: str | None = None
+    status: str | None = None
+    namespace: str | None = None
+    name: str = ""
+    arguments: str | dict[str, Any] = ""
+    input: str = ""
+    action: dict[str, Any] | None = None
+    operation: dict[str, Any] | None = None
+    output: str | List[Part] | List[ShellOutput] | None = None
+    tools: List[ResponsesTool] = Field([], max_length=MOST_TOOLS)
 
 
 class NamedChoice(Strict):
-    type: Literal["function"]
-    name: str
+    type: str
+    name: str | None = None
     namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: List["NamedChoice"] = Field([], max_length=MOST_TOOLS)
+
+    @property
+    def full_name(self) -> str:
+        return _full_name(self.namespace, self.name or self.type)
 
 
-class TextFormat(Strict):
+class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = None
+
+    def wanted(self) -> Json | None:
+        if self.type == "json_schema":
+            return self.described("text.format")
+        return {"type": "object"} if self.type == "json_object" else None
 
 
-class TextSettings(Strict):
+class TextSettings(Open):
     format: TextFormat | None = None
 
 
-class Reasoning(Strict):
+class Reasoning(Open):
     effort: str | None = None
 
 
@@ -81,9 +115,7 @@ class ResponsesRequest(Question):
     input: str | List[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    seed: int | None = None
+    include: List[str] = Field([])
     tools: List[ResponsesTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
@@ -91,86 +123,132 @@ class ResponsesRequest(Question):
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    def ask(self, model: "ServedModel") -> Ask:
-        self.refuse_any_of(_UNSUPPORTED)
-        items = [Item(content=self.input)] if isinstance(self.input, str) else self.input
-        if not 0 < len(items) <= limits.MESSAGES:
+    def ask(self, model: ServedModel) -> Ask:
+        refuse_unhonoured(self.text.model_extra, where="text.")
+        harmless = {"mode": ("standard",), "experimental": ({},)}
+        refuse_unhonoured(self.reasoning.model_extra, harmless, "reasoning.")
+        if _LOGPROBS in self.include:
+            raise unsupported("include", _LOGPROBS)
+        if not 0 < len(items := self._items) <= limits.MESSAGES:
             raise ApiError(f"input must have from 1 to {limits.MESSAGES} items", "input")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(items):
-            _add_item(messages, item, f"input[{index}]")
-        choice, wanted = self.tool_choice, self.text.format or TextFormat(schema=None)
-        if wanted.type == "json_schema" and wanted.schema_ is None:
-            raise ApiError("text.format.schema is missing", "text.format.schema")
-        options = Options(
-            **self.model_dump(
-                include={"temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
-            ),
+        wanted = self.text.format
+        options = self.options(
+            model,
             max_tokens=self.max_output_tokens,
-            seed=None if self.seed == -1 else self.seed,
-            tools=list(self._functions()),
-            tool_choice=choice
-            if isinstance(choice, str)
-            else {"name": _full_name(choice.namespace, choice.name)},
-            json_schema={"type": "object"} if wanted.type == "json_object" else wanted.schema_,
-            reasoning_format="auto",
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=self.chat_template_kwargs,
+            json_schema=wanted and wanted.wanted(),
             reasoning_effort=self.reasoning.effort,
+            **self._tool_options(),
         )
-        return Ask([messages], options, "input", strict_schema=bool(wanted.strict))
+        strict, shows_special = bool(wanted and wanted.strict), not self.skip_special_tokens
+        return Ask([[*messages, *_messages(items)]], options, "input", 1, strict, shows_special)
 
-    def reply(self, model: "ServedModel", prompts: Sequence[EncodedPrompt]) -> Reply:
-        names = {
-            _full_name(group.name, tool.name): {"namespace": group.name, "name": tool.name}
-            for group in self.tools
-            for tool in group.tools
+    def reply(self, model: ServedModel, ask: Ask, prompts: Sequence[EncodedPrompt]) -> Reply:
+        echoed = {"instructions", "max_output_tokens", "parallel_tool_calls"}
+        settings = self.model_dump(include=echoed) | {
+            "tool_choice": "auto",
+            "tools": [],
+            **self.model_dump(include={"tool_choice", "tools"}, exclude_unset=True),
+            "temperature": ask.options.temperature,
+            "top_p": ask.options.top_p,
+            "model": model.name,
         }
-        echoed = {
-            "instructions",
-            "max_output_tokens",
-            "temperature",
-            "top_p",
-            "parallel_tool_calls",
-            "tool_choice",
+        offers = {
+            name: Offer(tool.type, tool.name, namespace)
+            for _, name, namespace, tool in self._all_tools()
         }
-        tools = [tool.model_dump(exclude_unset=True) for tool in self.tools]
-        settings = self.model_dump(include=echoed) | {"model": model.name, "tools": tools}
-        return ResponseReply(settings, names)
+        return ResponseReply(settings, offers)
 
-    def _functions(self) -> Iterator[Json]:
-        for index, entry in enumerate(self.tools):
+    @property
+    def _items(self) -> list[Item]:
+        return [Item(content=self.input, tools=[])] if isinstance(self.input, str) else self.input
+
+    def _all_tools(self) -> Iterator[tuple[int, str, str | None, ResponsesTool]]:
+        """Each after its place, the model's name for it, and its namespace."""
+        found = {tool.name: tool for item in self._items for tool in item.tools}
+        listed = {tool.name for tool in self.tools}
+        entries = [*self.tools, *(tool for name, tool in found.items() if name not in listed)]
+        for index, entry in enumerate(entries):
             namespace = entry.name if entry.type == "namespace" else None
             for tool in entry.tools if namespace else [entry]:
-                if tool.type == "function":
-                    fields = tool.model_dump(include={"description", "parameters", "strict"})
-                    yield function_tool(_full_name(namespace, tool.name), **fields)
-                else:
-                    note_unused_tool(index, tool.type)
+                is_named = tool.type in ("function", "custom")
+                name = _full_name(namespace, tool.name if is_named else tool.type)
+                yield index, name, namespace, tool
+
+    def _tool_options(self) -> Json:
+        choice, allowed = self.tool_choice, None
+        chosen: object = choice
+        if isinstance(choice, NamedChoice) and choice.type == "allowed_tools":
+            chosen, allowed = choice.mode, {tool.full_name for tool in choice.tools}
+        elif isinstance(choice, NamedChoice):
+            chosen = {"name": choice.full_name}
+        functions = []
+        for index, name, _, tool in self._all_tools():
+            if not (function := tool.as_function(name)):
+                pass_over_hosted(index, tool.type)
+            elif allowed is None or name in allowed:
+                functions.append(function)
+        return {"tools": functions, "tool_choice": chosen}
 
 
 def _full_name(namespace: str | None, name: str | None) -> str:
     return ".".join(filter(None, (namespace, name)))
 
 
-def _add_item(messages: list[Any], item: Item, where: str) -> None:
+def _messages(items: Sequence[Item]) -> Iterator[Json]:
     """A turn's reasoning, text and calls are separate items, and one message."""
-    text = join_parts(item.content or item.summary or "", f"{where}.content")
-    if item.type == "function_call_output":
-        output = join_parts(item.output, f"{where}.output")
-        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
-        return
-    if item.type == "message" and item.role != "assistant":
-        messages.append({"role": "user" if item.role == "user" else "system", "content": text})
-        return
-    if item.type not in ("message", "reasoning", "function_call"):
-        raise ApiError(
-            f"{where} is of type {item.type!r:.40}, which this service can't read", where
+    placed = [(item, f"input[{index}]") for index, item in enumerate(items)]
+    for item, where in placed:
+        refuse_unhonoured(item.model_extra, HARMLESS_IN_A_MESSAGE, f"{where}.")
+    for is_answer, group in groupby(placed, lambda entry: _is_answer(entry[0])):
+        run = list(group)
+        yield from [_answer(run)] if is_answer else starmap(_given, run)
+
+
+def _is_answer(item: Item) -> bool:
+    is_text = (item.type, item.role) == ("message", "assistant")
+    return is_text or item.type == "reasoning" or item.type in _CALLS
+
+
+def _answer(items: Sequence[tuple[Item, str]]) -> Json:
+    def text_of(kind: str) -> str:
+        texts = (
+            join_parts(item.content or item.summary or "", f"{where}.content")
+            for item, where in items
+            if item.type == kind
         )
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    turn = messages[-1]
-    if item.type == "function_call":
-        call = function_tool(_full_name(item.namespace, item.name), arguments=item.arguments)
-        turn.setdefault("tool_calls", []).append(call | {"id": item.call_id})
-    else:
-        key = "content" if item.type == "message" else "reasoning_content"
-        turn[key] = "\n\n".join(filter(None, (turn.get(key), text)))
+        return BETWEEN_BLOCKS.join(filter(None, texts))
+
+    calls = [_call(item) for item, _ in items if item.type in _CALLS]
+    more = {"reasoning_content": text_of("reasoning"), "tool_calls": calls}
+    message = {"role": "assistant", "content": text_of("message")}
+    return message | {key: value for key, value in more.items() if value}
+
+
+def _call(item: Item) -> Json:
+    name = _full_name(item.namespace, item.name or item.type.removesuffix("_call"))
+    arguments = item.action or item.operation or item.arguments
+    if item.type == "custom_tool_call":
+        arguments = {"input": item.input}
+    return function_tool(name, arguments=arguments) | {"id": item.call_id}
+
+
+def _given(item: Item, where: str) -> Json:
+    if item.type == "message":
+        role = "user" if item.role == "user" else "system"
+        return {"role": role, "content": join_parts(item.content or "", f"{where}.content")}
+    if item.type not in _RESULTS:
+        problem = f"{where} is of type {item.type!r:.40}, which this service can't read"
+        raise ApiError(problem, where)
+    output = item.output or ", ".join(tool.name or tool.type for tool in item.tools)
+    if not isinstance(output, str):
+        output = join_parts([_as_part(part) for part in output], f"{where}.output")
+    if item.type == "apply_patch_call_output":
+        output = "\n".join(filter(None, (item.status, output)))
+    return {"role": "tool", "tool_call_id": item.call_id or item.id, "content": output}
+
+
+def _as_part(output: Part | ShellOutput) -> Part:
+    return output if isinstance(output, Part) else Part(type="text", text=output.model_dump_json())

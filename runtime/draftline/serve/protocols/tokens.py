@@ -1,17 +1,13 @@
 """/tokenize and /detokenize, in vLLM's form and llama.cpp's at once, and Anthropic's count."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from draftline.serve.body import parse_body, parse_object
 from draftline.serve.errors import ApiError
+from draftline.serve.model import ServedModel
 from draftline.serve.protocols.anthropic import MessagesRequest
 from draftline.serve.protocols.chat import ChatRequest
 from draftline.serve.protocols.common import Json, List, Strict
-
-if TYPE_CHECKING:
-    from draftline.serve.model import ServedModel
 
 
 class TokenizeRequest(Strict):
@@ -22,13 +18,14 @@ class TokenizeRequest(Strict):
     content: str | None = Field(None, description="llama.cpp's prompt")
     add_special: bool = False
     with_pieces: bool = False
+    return_token_strs: bool = False
 
 
 class DetokenizeRequest(Strict):
     tokens: List[int]
 
 
-def tokenize(model: "ServedModel", body: bytes) -> Json:
+def tokenize(model: ServedModel, body: bytes) -> Json:
     request = parse_body(body, TokenizeRequest)
     if request.prompt is not None:
         ids = model.encode_text(request.prompt, "prompt", add_special=request.add_special_tokens)
@@ -39,21 +36,25 @@ def tokenize(model: "ServedModel", body: bytes) -> Json:
     else:
         raise ApiError("the body needs a prompt, content or messages", "prompt")
     tokens = [_with_piece(model, token) for token in ids] if request.with_pieces else ids
-    return {"tokens": tokens, "count": len(ids), "max_model_len": model.pipeline.max_context}
+    reply = {"tokens": tokens, "count": len(ids), "max_model_len": model.pipeline.max_context}
+    if request.return_token_strs:
+        return reply | {"token_strs": model.tokenizer.spellings(ids)}
+    return reply
 
 
-def detokenize(model: "ServedModel", body: bytes) -> Json:
-    tokenizer = model.tokenizer
-    ids = tokenizer.check_ids(parse_body(body, DetokenizeRequest).tokens)
+def detokenize(model: ServedModel, body: bytes) -> Json:
+    tokenizer, given = model.tokenizer, parse_body(body, DetokenizeRequest).tokens
+    model.check_characters(len(given), "tokens")
+    ids = tokenizer.check_ids(given)
     return dict.fromkeys(("prompt", "content"), tokenizer.decode(ids, tokenizer.special_ids))
 
 
-def count_tokens(model: "ServedModel", body: bytes) -> Json:
+def count_tokens(model: ServedModel, body: bytes) -> Json:
     (prompt,) = model.encode(parse_body(body, MessagesRequest).ask(model))
     return {"input_tokens": len(prompt.tokens)}
 
 
-def _with_piece(model: "ServedModel", token: int) -> Json:
+def _with_piece(model: ServedModel, token: int) -> Json:
     spelling = model.vocabulary.token_bytes(token)
     try:
         return {"id": token, "piece": spelling.decode()}
