@@ -25,7 +25,7 @@ from draftline.serve.delivery import Delivery, error_response, json_response
 from draftline.serve.errors import ApiError, as_api_error
 from draftline.serve.metrics import Metrics
 from draftline.serve.model import ServedModel
-from draftline.serve.page_routes import page_routes
+from draftline.serve.page_routes import page_api_routes, page_routes
 from draftline.serve.protocols import tokens
 from draftline.serve.protocols.anthropic import MessagesRequest
 from draftline.serve.protocols.chat import ChatRequest
@@ -63,6 +63,7 @@ def create_app(model: ServedModel, worker: Worker, metrics: Metrics, access: Acc
     app.include_router(_model_routes(model, worker), dependencies=guards)
     app.include_router(_status_routes(worker, metrics))
     app.include_router(page_routes())
+    app.include_router(page_api_routes(), dependencies=guards)
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
