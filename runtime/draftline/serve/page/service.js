@@ -1,17 +1,21 @@
 // Talks to the service, and puts each failure in words for somebody who has only this page.
+import { apiKey } from "./settings.js";
 
-const UNREACHABLE = "Check that “draftline serve” is still running, and then send your message again.";
+const LAYOUT_PATIENCE_MS = 10_000;
+const UNREACHABLE = "Check that “draftline serve” is still running.";
 const ADVICE = {
-  invalid_api_key: "Enter this service's API key. The one given, if any, is wrong.",
   context_length_exceeded:
     "This is more than the model's context length can hold. Shorten your message, or clear the conversation.",
-  queue_full: "The service is busy with other people's questions. Send your message again in a moment.",
-  shutting_down: `The service is stopping. ${UNREACHABLE}`,
+  queue_full: "The service is busy with other people's questions. Try again in a moment.",
+  shutting_down: "The service is stopping. Try again once it has restarted.",
 };
 
-export class ServiceError extends Error {
+class ServiceError extends Error {
   constructor({ code, message }) {
-    super(ADVICE[code] ?? message);
+    const keyAdvice = apiKey()
+      ? "The service refused that API key. Check it, and enter it again."
+      : "This service needs an API key. Enter it in the settings.";
+    super(code === "invalid_api_key" ? keyAdvice : (ADVICE[code] ?? message));
     this.code = code;
   }
 }
@@ -22,18 +26,31 @@ function unreachable(what) {
   };
 }
 
-export async function call(path, key, settings = {}) {
+async function call(path, fields, signal) {
+  const key = apiKey();
+  // `fetch` throws at a header that isn't Latin-1, which would look like a dead service.
   if (!/^[ -~]*$/.test(key)) throw new ServiceError({ code: "invalid_api_key" });
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...settings, headers }).catch(unreachable("The service can't be reached."));
+  const settings = { headers, signal, ...(fields && { method: "POST", body: JSON.stringify(fields) }) };
+  const response = await fetch(path, settings).catch(unreachable("The service can't be reached."));
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new ServiceError(body?.error ?? { message: `The service answered ${response.status}. ${UNREACHABLE}` });
+  throw new ServiceError(body?.error?.message ? body.error : { message: `The service answered ${response.status}. ${UNREACHABLE}` });
 }
 
-export async function* events(response) {
+export async function fetchModel() {
+  return (await (await call("v1/models")).json()).data[0];
+}
+
+export async function fetchLayout(text) {
+  return (await (await call("markdown", { text }, AbortSignal.timeout(LAYOUT_PATIENCE_MS))).json()).blocks;
+}
+
+export async function* streamAnswer(request, signal) {
+  const fields = { ...request, stream: true, include_stats: true, reasoning_format: "auto" };
+  const response = await call("v1/chat/completions", fields, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  const lost = unreachable("The connection closed before the answer ended.");
+  const lost = unreachable("The connection to the service closed before the answer ended.");
   let pending = "";
   for (;;) {
     const { value, done } = await reader.read().catch(lost);
