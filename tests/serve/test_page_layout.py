@@ -1,13 +1,18 @@
 """The layout of an answer's Markdown, and the route that the page gets it from."""
 
+import asyncio
 import re
+import threading
 
 import pytest
+from fastapi import Request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from draftline.serve import page_routes
+from draftline.serve.errors import ApiError
 from draftline.serve.page.layout import lay_out
-from draftline.serve.page_routes import MARKDOWN_CHARACTERS
+from draftline.serve.page_routes import MARKDOWN_CHARACTERS, WAITING_LAYOUTS
 from serve.harness import Server
 
 UNFENCED = [
@@ -138,3 +143,25 @@ def test_the_route_needs_the_key_has_a_limit_and_logs_no_text(tmp_path, bundle):
         assert post("secret".ljust(MARKDOWN_CHARACTERS + 1)).status == 413
         assert server.get("/layout.py").status == 404
         assert "secret" not in server.log
+
+
+def test_layouts_leave_the_loop_free_and_only_so_many_wait(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(page_routes, "lay_out", lambda text: [released.wait(60)])
+    (route,) = page_routes.page_api_routes().routes
+
+    async def receive():
+        return {"type": "http.request", "body": b'{"text": "a"}'}
+
+    async def crowd():
+        requests = [
+            Request({"type": "http", "headers": []}, receive) for _ in range(WAITING_LAYOUTS + 1)
+        ]
+        tasks = [asyncio.create_task(route.endpoint(request)) for request in requests]
+        (refused,), waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        released.set()
+        return refused.exception(), await asyncio.gather(*waiting)
+
+    refusal, replies = asyncio.run(crowd())
+    assert isinstance(refusal, ApiError) and refusal.status == 429
+    assert [reply.body for reply in replies] == [b'{"blocks":[true]}'] * WAITING_LAYOUTS

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import PurePath
+from time import monotonic
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -16,7 +16,8 @@ from draftline.serve.page.layout import lay_out
 from draftline.serve.protocols.common import Strict
 
 MARKDOWN_CHARACTERS = 2**16
-_WAITING_LAYOUTS = 16
+WAITING_LAYOUTS = 16
+_REST_FOR_EACH_BUSY_SECOND = 3
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -40,17 +41,23 @@ def page_routes() -> APIRouter:
 
 def page_api_routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    # One thread of its own, so that layouts never hold the threads that start answers.
-    executor = ThreadPoolExecutor(1, "markdown")
-    places = asyncio.Semaphore(_WAITING_LAYOUTS)
+    places, turn = asyncio.Semaphore(WAITING_LAYOUTS), asyncio.Lock()
+    rested_at = 0.0
 
     @router.post("/markdown")
     async def markdown(request: Request) -> Response:
+        nonlocal rested_at
         content = await read_body(request)
         if places.locked():
             raise ApiError("too many texts are waiting for a layout", status=429, code="queue_full")
-        async with places:
-            return await asyncio.wrap_future(executor.submit(_layout_response, content))
+        # The parser holds the GIL, which the engine needs, so layouts take turns and rest between.
+        async with places, turn:
+            await asyncio.sleep(max(0.0, rested_at - monotonic()))
+            started = monotonic()
+            try:
+                return await asyncio.to_thread(_layout_response, content)
+            finally:
+                rested_at = monotonic() + _REST_FOR_EACH_BUSY_SECOND * (monotonic() - started)
 
     return router
 

@@ -40,6 +40,7 @@ export class TurnView {
     if (!this.#turn.compares) return void (await this.#write(request, signal));
     const drafter = request.drafter === "none" ? "auto" : request.drafter;
     const on = await this.#write({ ...request, drafter }, signal, "Speculation on");
+    await this.format();
     const off = await this.#write({ ...request, drafter: "none", seed: on.seed }, signal, "Speculation off");
     this.#turn.verdict = judge(on, off);
     following(() => this.#showVerdict());
