@@ -27,7 +27,7 @@ def main() -> None:
     counts = []
     for entry in read_prompts(arguments.prompts):
         prompt = sides[0].tokenizer.encode_prompt([{"role": "user", "content": entry.text}])
-        answer = sides[0].pipeline.generate(prompt, drafter="lookup").token_ids
+        answer = sides[0].pipeline.generate(prompt, drafter="lookup", max_tokens=128).token_ids
         text, first = prompt + answer[:-1], len(prompt) - 1
         choices = [sequence_logits(side.backends["draft"], text, first).argmax(1) for side in sides]
         counts.append([len(answer), *((each == answer).sum() for each in choices)])

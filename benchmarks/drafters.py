@@ -63,7 +63,7 @@ def decode(loaded: Loaded, prompt: str, drafter: str, branches: bool) -> Result:
     speculations, chat = loaded.engine.speculations, [{"role": "user", "content": prompt}]
     choose = speculations.choose
     with patch.object(speculations, "choose", lambda *a: replace(choose(*a), branches=branches)):
-        return loaded.pipeline.generate(chat, drafter=drafter, draft_length=DRAFTS)
+        return loaded.pipeline.generate(chat, drafter=drafter, draft_length=DRAFTS, max_tokens=128)
 
 
 def main() -> None:

@@ -79,6 +79,22 @@ def test_json_gives_the_apis_result_for_every_option(cli, bundle, monkeypatch):
         assert printed["stats"][name] == getattr(expected.stats, name)
 
 
+@pytest.mark.parametrize("line", ["/claer", "/bye", "/?", "/clear all", "/set system Be brief."])
+def test_chat_sends_no_unknown_command(cli, bundle, monkeypatch, line):
+    monkeypatch.setattr("sys.stdin", piped(f"{line}\n"))
+    status, out, err = cli("chat", bundle, "--max-tokens", 8)
+    assert (status, out) == (1, "") and line.split()[0] in err
+
+
+@pytest.mark.parametrize(
+    ("line", "sent"), [("//tmp", "/tmp"), ("/etc/hosts?", "/etc/hosts?"), ("// a", "// a")]
+)
+def test_chat_sends_paths_and_escaped_slashes(cli, bundle, monkeypatch, line, sent):
+    monkeypatch.setattr("sys.stdin", piped(f"{line}\n"))
+    expected = generate(bundle, [{"role": "user", "content": sent}], max_tokens=8).text
+    assert cli("chat", bundle, "--max-tokens", 8)[:2] == (0, f"{expected}\n")
+
+
 def test_chat_remembers_until_it_is_cleared(cli, bundle, monkeypatch):
     monkeypatch.setattr("sys.stdin", piped("one\n\ntwo\n/clear\none\n/exit\nthree\n"))
     status, out, _ = cli("chat", bundle, "--max-tokens", 8, "--system", "Be brief.")

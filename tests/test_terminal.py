@@ -53,12 +53,12 @@ def keyboard(bundle, *flags):
         os.close(theirs)
 
 
-def test_piped_text_is_noted_or_added_and_is_read_as_a_file_is(tiny_bundle):
+def test_piped_text_is_added_and_is_read_as_a_file_is(tiny_bundle):
     bundle = tiny_bundle()
     with draftline.load(bundle) as pipeline:
         alone, both = (len(pipeline.tokenize(text)) for text in ("Sum up:", "Sum up:\n\naño\nb"))
-    count, notes = prompt_tokens(bundle, "Sum up:", input=b"text")
-    assert count == alone and "--stdin" in notes
+    assert prompt_tokens(bundle, "Sum up:", input=b"")[0] == alone
+    assert prompt_tokens(bundle, "Sum up:", input="año\nb".encode())[0] == both
     assert prompt_tokens(bundle, "Sum up:", "--stdin", input="año\r\nb".encode("utf-16"))[0] == both
 
 

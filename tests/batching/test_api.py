@@ -90,9 +90,10 @@ def test_score_refuses_bad_input(pipeline):
 
 
 def test_generate_many_keeps_the_order_and_batches(pipeline):
-    expected = [pipeline.generate(prompt, drafter="none").token_ids for prompt in PROMPTS]
+    plain = {"drafter": "none", "max_tokens": 128}
+    expected = [pipeline.generate(prompt, **plain).token_ids for prompt in PROMPTS]
     passes = pipeline._engine.totals.passes
-    results = pipeline.generate_many(iter(PROMPTS), drafter="none")
+    results = pipeline.generate_many(iter(PROMPTS), **plain)
     assert [result.token_ids for result in results] == expected
     assert pipeline._engine.totals.passes - passes < 128 + 4
     assert pipeline.generate_many([]) == []
@@ -116,7 +117,7 @@ def test_threads_are_batched():
 
     pipeline = byte_pipeline(target := ScriptedBackend(chaotic(), page_size=4, cost=wait_for_all))
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(pipeline.generate, [[n] for n in range(4)]))
+        list(threads.map(lambda n: pipeline.generate([n], max_tokens=128), range(4)))
     assert max(target.batches) == 4 and len(target.batches) <= 128 + 1
 
 

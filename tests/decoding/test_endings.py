@@ -112,7 +112,7 @@ def test_a_prompt_that_fills_the_context_is_refused_before_any_work():
     assert target.batches == []
 
 
-def test_no_limit_means_the_context():
+def test_by_default_the_limit_is_the_context():
     pipeline, _ = speaker("x" * 500, 4, max_context=300)
-    result = pipeline.generate(PROMPT, max_tokens=None)
+    result = pipeline.generate(PROMPT)
     assert (len(result.token_ids), result.finish_reason) == (298, "length")

@@ -2,9 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from draftline import Options
+from draftline.api.pipeline import open_streams
+from draftline.api.prompts import PromptEncoder
 from draftline.backends.base import Segment
 from draftline.backends.reference_run import Trail, first_pages, sequence_logits, stacked
 from models.families import TOKENS
@@ -72,6 +76,32 @@ def test_a_history_without_the_last_turns_thinking_reuses_the_prompt(bundle):
     pipeline, opening = open_parts(bundle).pipeline, [11, 12, 13, 14]
     answer = pipeline.generate(PROMPT + opening, max_tokens=60).token_ids
     assert assert_as_cold(bundle, pipeline, PROMPT + answer[40:] + TOKENS[200:220]) == len(PROMPT)
+
+
+def test_short_requests_do_not_evict_a_long_conversation(bundle):
+    pipeline, long = open_parts(bundle).pipeline, TOKENS[:200]
+    text = long + pipeline.generate(long, max_tokens=12).token_ids
+    for number in range(12):
+        pipeline.generate([number + 3] * 5, max_tokens=12)
+    assert assert_as_cold(bundle, pipeline, [*text, 7, 8]) >= len(long) - 1
+
+
+def test_a_hidden_prompt_costs_at_most_a_page_and_a_salt_hides_its_states(bundle):
+    parts = open_parts(bundle, cache_slots=2)
+
+    def served(prompt, salt=None):
+        options = Options(max_tokens=12, cache_salt=salt)
+        encoded = replace(PromptEncoder(parts.tokenizer).encode(prompt, options), is_hidden=True)
+        [stream] = open_streams(parts.pipeline, [encoded], options, 1)
+        assert [chunk.token_id for chunk in stream] == cold(bundle, prompt).token_ids
+        return stream.result.stats.cached_tokens
+
+    served([*PROMPT, 11, 12, 13, 14])
+    assert served([*PROMPT, 15, 16]) == 128
+    assert served([*PROMPT, 15, 16, 17]) == len(PROMPT) + 2
+    assert served([*PROMPT[:140], *[9] * 60], "other") == 0
+    assert served([*PROMPT, 15, 16], "other") == 0  # it has the pages, and no state of its own
+    assert [served([*PROMPT[:100], last, 9]) for last in (5, 6)] == [0, 96]
 
 
 def test_more_requests_than_slots_wait_and_stay_exact(bundle):

@@ -133,6 +133,19 @@ def test_any_byte_level_ids_stream_as_they_decode(ids, tokenizer_pair):
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "gemma3"])
+@pytest.mark.parametrize("run", ["lead bytes", "stray bytes", "special tokens", "whole and stray"])
+def test_a_run_with_no_text_of_its_own_is_decoded_in_linear_work(kind, run, tokenizer_pair):
+    ours, sizes = tokenizer_pair(kind)[0], []
+    lead, stray = ours.encode("é", add_special_tokens=False)
+    word = ours.encode("the sea", add_special_tokens=False)
+    runs = {"lead bytes": [lead], "stray bytes": [stray], "special tokens": [1]}
+    ids = [*word, *runs.get(run, [stray, *word, lead]) * 1000, *word]
+    detokenizer = Detokenizer(lambda window: sizes.append(len(window)) or ours.decode(window))
+    assert "".join(map(detokenizer.push, ids)) + detokenizer.flush() == ours.decode(ids)
+    assert max(sizes) < 100
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "gemma3"])
 def test_a_character_is_sent_as_soon_as_it_is_whole(kind, tokenizer_pair):
     ours, _ = tokenizer_pair(kind)
     ids = ours.encode("é🙂", add_special_tokens=False)

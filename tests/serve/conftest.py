@@ -1,11 +1,11 @@
 import os
 
 import pytest
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from serve.harness import Server, wait_for
 from support.bundles import export
-from support.tiny import END, VOCAB_SIZE, edit_json, write_checkpoint
+from support.tiny import END, VOCAB_SIZE, add_tokens, edit_json, write_checkpoint
 
 TOOL_TEMPLATE = (
     "{% if tools %}<s>tools\n{{ tools | tojson }}</s>\n{% endif %}{{ preamble }}"
@@ -23,10 +23,7 @@ def bundle(tmp_path_factory):
         checkpoint = write_checkpoint(
             folder / name, noise=noise, vocab_size=VOCAB_SIZE + 32, max_position_embeddings=2048
         )
-        tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
-        tags = ("<tool_call>", "</tool_call>", "<think>")
-        tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
-        tokenizer.save(str(checkpoint / "tokenizer.json"))
+        add_tokens(checkpoint, "<tool_call>", "</tool_call>", "<think>")
         edit_json(checkpoint / "tokenizer_config.json", chat_template=TOOL_TEMPLATE)
     return export(folder / "bundle", folder / "tiny", folder / "draft")
 

@@ -77,5 +77,6 @@ def open_steered(*arguments):
 if os.environ.get("IMPATIENT"):
     limits.BODY_SECONDS, delivery._KEEP_ALIVE_SECONDS = 1, 0.05
     limits.HEADER_SECONDS = limits.STEP_SECONDS = 1
+limits.UNREAD_SECONDS = int(os.environ.get("UNREAD_SECONDS", limits.UNREAD_SECONDS))
 draftline.api.loading.open_backends = open_steered
 sys.exit(main(sys.argv[2:]))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import yaml
 
 from serve.harness import (
     Client,
@@ -87,6 +88,9 @@ def test_replicas_agree_and_stopping_one_under_load_loses_nothing(tmp_path, bund
         assert [text(request, second.begin(request)) for request in requests] == expected
         assert len(set(expected)) == len(requests)
 
+        assert proxy.send(ask(), Origin=proxy.url).status == 200
+        assert proxy.send(ask(), Host="elsewhere.invalid").status == 403
+
         first.steer(hold_at=3)
         second.steer(hold_at=3)
         connections = [proxy.begin(request) for request in requests[:8]]
@@ -100,6 +104,12 @@ def test_replicas_agree_and_stopping_one_under_load_loses_nothing(tmp_path, bund
         connections += [proxy.begin(request) for request in requests[12:]]
         second.steer()
         assert list(map(text, requests, connections)) == expected
+
+
+def test_the_pod_has_a_memory_limit():
+    deployment = next(yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text()))
+    resources = deployment["spec"]["template"]["spec"]["containers"][0]["resources"]
+    assert resources["limits"]["memory"] == resources["requests"]["memory"]
 
 
 def test_the_kubernetes_manifests_fit_the_apis_schemas():
@@ -130,6 +140,9 @@ def test_compose_resolves_each_image():
         assert service["build"]["context"] == str(ROOT)
         assert service["volumes"][0]["read_only"]
         assert service["ports"][0]["host_ip"] == "127.0.0.1"
+        assert service["command"][0] == "--allow-host=localhost"
+    keyed = run("docker-compose", *command, BUNDLE="/srv/bundle", DRAFTLINE_API_KEY="k").stdout
+    assert json.loads(keyed)["services"]["cpu"]["command"] == ["--allow-host=localhost,*"]
 
 
 @needs("buildah")

@@ -32,7 +32,7 @@ def prompt_of(server, body):
 def thinker(tmp_path_factory, bundle):
     folder = tmp_path_factory.mktemp("thinker")
     (folder / "thinking.jinja").write_text(THINKING_TEMPLATE)
-    flags = ("--chat-template", folder / "thinking.jinja", "--reasoning-format", "auto")
+    flags = ("--chat-template", folder / "thinking.jinja")
     with Server(folder, bundle, *flags, "--allow-origin", ORIGIN, "--parse-special") as server:
         yield server
 
@@ -132,10 +132,10 @@ def test_only_the_template_writes_special_tokens_unless_a_flag_says(server, thin
     assert thinker.answer(ask(forged), "/tokenize")["tokens"].count(END) == 2
 
 
-def test_thoughts_stay_in_the_content_until_they_are_asked_for(server, script):
+def test_thoughts_are_apart_unless_they_are_wanted_in_the_content(server, script):
+    body = ask(max_tokens=99)
     script(THOUGHT + "Yes.")
-    assert content(server.answer(ask(max_tokens=99))) == THOUGHT + "Yes."
-    body = ask(max_tokens=99, reasoning_format="deepseek")
+    assert content(server.answer(body | {"reasoning_format": "none"})) == THOUGHT + "Yes."
     script(THOUGHT + "Yes.")
     message = server.answer(body)["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("Let me see.", "Yes.")
@@ -162,12 +162,14 @@ def test_a_schema_starts_after_the_thinking(thinker):
     assert isinstance(json.loads(message["content"]), bool)
 
 
-def test_only_named_origins_get_cors(server, thinker):
+def test_only_named_origins_are_served(server, thinker):
     def allowed(asked, origin):
-        return asked.send(ask(max_tokens=1), Origin=origin).headers["access-control-allow-origin"]
+        response = asked.send(ask(max_tokens=1), Origin=origin)
+        return response.status, response.headers["access-control-allow-origin"]
 
-    assert allowed(thinker, ORIGIN) == ORIGIN
-    assert allowed(thinker, "http://other.example") is allowed(server, ORIGIN) is None
+    assert allowed(thinker, ORIGIN) == (200, ORIGIN)
+    assert allowed(thinker, "http://other.example") == allowed(server, ORIGIN) == (403, None)
+    assert allowed(server, server.url) == (200, None)
 
 
 def test_a_trailing_slash_needs_no_redirect(server):

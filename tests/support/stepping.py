@@ -10,7 +10,7 @@ class Stepper:
         self.sequences = []
 
     def add(self, prompt, **options):
-        sequence = self._pipeline._sequence(prompt, Options(**options))
+        sequence = self._pipeline._sequence(prompt, Options(**{"max_tokens": 128} | options))
         sequence.is_awaited = True
         self.engine.admission.add(sequence)
         self.sequences.append(sequence)

@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 VOCAB_SIZE = 320
 SPECIAL_TOKENS = ["<pad>", "<s>", "</s>"]
@@ -91,6 +91,12 @@ def write_checkpoint(
 def auto_class(config):
     multimodal = config.model_type in ("mistral3", "qwen3_5")
     return getattr(transformers, f"AutoModelFor{'ImageTextToText' if multimodal else 'CausalLM'}")
+
+
+def add_tokens(folder, *texts, special=False):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([AddedToken(text, normalized=False, special=special) for text in texts])
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def edit_json(path, **changes):
