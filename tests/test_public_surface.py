@@ -17,7 +17,7 @@ FIELDS = {
         presence_penalty frequency_penalty logit_bias seed stop logprobs drafter draft_length
         acceptance json_schema prediction
         min_tokens ignore_eos tools tool_choice parallel_tool_calls chat_template_kwargs
-        reasoning_format reasoning_effort""",
+        reasoning_format reasoning_effort thinking_token_budget cache_salt""",
     draftline.Result: "text token_ids finish_reason seed logprobs stats reasoning tool_calls",
     draftline.Chunk: "text token_id source logprob reasoning tool_calls",
     draftline.Logprob: "token_id logprob top",

@@ -66,9 +66,9 @@ def test_the_defaults_are_openais(server, pipeline):
     assert "draftline" not in reply
 
 
-def test_text_parts_give_the_same_ids_as_a_string(server):
+def test_text_parts_give_the_same_ids_as_their_paragraphs(server):
     parts = [{"type": "text", "text": "Write a "}, {"type": "text", "text": "story."}]
-    assert server.ids(ask(parts)) == server.ids(ask("Write a story."))
+    assert server.ids(ask(parts)) == server.ids(ask("Write a \n\nstory."))
 
 
 def test_template_variables_reach_the_template(server):

@@ -95,7 +95,6 @@ class OutputConfig(Strict):
 class MessagesRequest(Question):
     messages: List[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
     system: str | List[Part] = ""
-    max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = Field([])
     tools: List[AnthropicTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
@@ -127,7 +126,7 @@ class MessagesRequest(Question):
         choices: dict[str, Any] = {"any": "required", "tool": {"name": choice.name}}
         options = self.options(
             model,
-            max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
+            max_tokens=1 if self.token_limit == 0 else None,
             tools=list(self._tools()),
             tool_choice=choices.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -140,7 +139,7 @@ class MessagesRequest(Question):
         return Ask([messages], options, "messages", 1, True, shows_special)
 
     def reply(self, model: ServedModel, ask: Ask, prompts: Sequence[EncodedPrompt]) -> Reply:
-        return MessageReply(model.name, len(prompts[0].tokens), self.max_tokens, self.stops)
+        return MessageReply(model.name, len(prompts[0].tokens), self.token_limit, self.stops)
 
     def _system_text(self) -> str:
         blocks = [self.system] if isinstance(self.system, str) else self.system

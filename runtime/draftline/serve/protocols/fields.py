@@ -17,6 +17,7 @@ INERT = frozenset(
     spaces_between_special_tokens speed storage_routing store stream_interval stream_options
     truncation truncation_side user user_profile_id workspace_id""".split()  # noqa: SIM905
 )
+INERT |= {"input", "messages", "prompt"}  # each route requires its own
 
 HARMLESS: dict[str, tuple[object, ...]] = {
     # What some of the routes honour
@@ -29,24 +30,17 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "echo": (False,),
     "include": ([],),
     "include_stats": (False,),
-    "input": (),
     "instructions": ("",),
     "logprobs": (False,),
-    "max_completion_tokens": (),
-    "max_output_tokens": (),
-    "max_tokens": (),
-    "messages": (),
     "n": (1,),
     "n_cmpl": (1,),
-    "n_predict": (-1,),
     "output_config": ({},),
     "output_format": (),
     "parallel_tool_calls": (True, False),
     "prediction": (),
-    "prompt": (),
     "reasoning": ({},),
     "reasoning_effort": (),
-    "reasoning_format": ("none",),
+    "reasoning_format": (),
     "response_format": ({"type": "text"},),
     "stop_sequences": ([],),
     "system": ("",),

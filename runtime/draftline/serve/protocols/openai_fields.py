@@ -9,7 +9,7 @@ from draftline.serve.errors import ApiError
 from draftline.serve.model import Ask, ServedModel
 from draftline.serve.protocols.common import Json, List, Part, Strict, join_parts
 from draftline.serve.protocols.fields import unsupported
-from draftline.serve.protocols.question import Question, first_given
+from draftline.serve.protocols.question import Question
 
 
 class JsonSchema(Strict):
@@ -57,9 +57,6 @@ class Generation(Question):
     n: int = Field(1, ge=1, le=limits.ANSWERS)
     n_cmpl: int | None = Field(None, ge=1, le=limits.ANSWERS, description="llama.cpp's n")
     best_of: int | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    n_predict: int | None = Field(None, description="llama.cpp's max_tokens")
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     include_stats: bool = False
@@ -67,11 +64,6 @@ class Generation(Question):
     @property
     def copies(self) -> int:
         return self.n_cmpl or self.n
-
-    @property
-    def token_limit(self) -> int | None:
-        limit: int | None = first_given(self.n_predict, self.max_completion_tokens, self.max_tokens)
-        return limit
 
     def make_ask(
         self, model: ServedModel, prompts: list[Any], param: str, scores: bool, **more: Any
@@ -83,7 +75,6 @@ class Generation(Question):
             raise unsupported("stream_options.continuous_usage_stats", True)
         wanted, predicted = self.response_format, self.prediction
         own = {
-            "max_tokens": self.token_limit,
             "json_schema": wanted and wanted.wanted(),
             "prediction": predicted and join_parts(predicted.content, "prediction.content", ""),
         }

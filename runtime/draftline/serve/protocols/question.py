@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from draftline.serve.model import Ask, ServedModel
 from draftline.serve.protocols.common import List, Open, Reply, Stop, Stops
 from draftline.serve.protocols.fields import refuse_unhonoured, unsupported
 
+_Value = TypeVar("_Value")
 _STRONGEST_BIAS = 100
 _AS_GIVEN = frozenset(
     """temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty
@@ -26,6 +27,10 @@ class Question(Open):
 
     model: str | None = None
     stream: bool = False
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    max_output_tokens: int | None = None
+    n_predict: int | None = Field(None, description="llama.cpp's max_tokens")
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -61,15 +66,21 @@ class Question(Open):
         return self.include_reasoning
 
     @property
+    def token_limit(self) -> int | None:
+        given = (self.n_predict, self.max_completion_tokens, self.max_output_tokens)
+        return _first_given(*given, self.max_tokens)
+
+    @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     def options(self, model: ServedModel, **own: Any) -> Options:
         """With those of the route's `own` fields that aren't None."""
         refuse_unhonoured(self.model_extra)
-        budget = first_given(self.thinking_token_budget, self.thinking_budget_tokens)
+        budget = _first_given(self.thinking_token_budget, self.thinking_budget_tokens)
         given = self.model_dump(include=set(_AS_GIVEN)) | {
-            "repetition_penalty": first_given(self.repetition_penalty, self.repeat_penalty),
+            "repetition_penalty": _first_given(self.repetition_penalty, self.repeat_penalty),
+            "max_tokens": self.token_limit,
             "seed": self.seed,
             "thinking_token_budget": budget,
             "logit_bias": self._biases(model),
@@ -114,5 +125,5 @@ class Question(Open):
         return biases
 
 
-def first_given(*values: Any) -> Any:
+def _first_given(*values: _Value | None) -> _Value | None:
     return next((value for value in values if value is not None), None)

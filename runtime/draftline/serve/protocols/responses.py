@@ -114,7 +114,6 @@ class Reasoning(Open):
 class ResponsesRequest(Question):
     input: str | List[Item]
     instructions: str | None = None
-    max_output_tokens: int | None = None
     include: List[str] = Field([])
     tools: List[ResponsesTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
@@ -124,6 +123,7 @@ class ResponsesRequest(Question):
     chat_template_kwargs: dict[str, Any] = Field({})
 
     def ask(self, model: ServedModel) -> Ask:
+        refuse_unhonoured(self.model_extra, {"prompt": ()})  # here it names a stored template
         refuse_unhonoured(self.text.model_extra, where="text.")
         harmless = {"mode": ("standard",), "experimental": ({},)}
         refuse_unhonoured(self.reasoning.model_extra, harmless, "reasoning.")
@@ -135,7 +135,6 @@ class ResponsesRequest(Question):
         wanted = self.text.format
         options = self.options(
             model,
-            max_tokens=self.max_output_tokens,
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
             json_schema=wanted and wanted.wanted(),
