@@ -3,11 +3,11 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from draftline.errors import OptionError, needs_extra
+from draftline.errors import OptionError
+from draftline.sampling import trial
 
 MOST_BYTES = 512 * 2**10
 MOST_NESTING = 64
@@ -56,21 +56,50 @@ def check_size(schema: object, param: str) -> None:
 
 def enforceable(schema: Any, *, strict: bool) -> Any:
     """It never allows more than `schema` does, but for a format or pattern where not `strict`."""
+    probes: list[str] = []
+
+    def note(probe: str) -> bool:
+        probes.append(probe)
+        return True
+
+    whole = _rewritten(schema, note)
+    if strict or not (failed := failing_probes(probes)):
+        return whole
+    return _rewritten(schema, lambda probe: probe not in failed)
+
+
+def string_probe(keyword: str, value: object) -> str:
+    """A grammar that compiles if this format or pattern can be enforced."""
+    return f"start: %json {json.dumps({'type': 'string', keyword: str(value)})}"
+
+
+def failing_probes(probes: Sequence[str], param: str | None = None) -> set[str]:
+    if (verdicts := trial.verdicts(probes)) is None:
+        raise OptionError(
+            f"the schema's patterns are too complex: together they must compile within "
+            f"{trial.SECONDS} seconds, and in bounded memory",
+            param,
+        )
+    return {probe for probe, compiles in zip(probes, verdicts, strict=True) if not compiles}
+
+
+def _rewritten(schema: Any, keeps: Callable[[str], bool]) -> Any:
+    """`keeps` is asked about each format and pattern, by its probe."""
     if not isinstance(schema, Mapping):
         return schema
     result = {}
     for keyword, value in schema.items():
         if keyword in _HOLD_A_MAP and isinstance(value, Mapping):
-            value = {name: enforceable(each, strict=strict) for name, each in value.items()}
+            value = {name: _rewritten(each, keeps) for name, each in value.items()}
         elif keyword in _HOLD_A_LIST and isinstance(value, list | tuple):
-            value = [enforceable(each, strict=strict) for each in value]
+            value = [_rewritten(each, keeps) for each in value]
         elif keyword in _HOLD_ONE:
-            value = enforceable(value, strict=strict)
+            value = _rewritten(value, keeps)
         elif keyword in _LOWER_BOUNDS + _UPPER_BOUNDS:
             value = _exact_bound(keyword, value)
         elif keyword in ("const", "enum", "multipleOf"):
             _check_exact(keyword, value)
-        elif keyword in ("format", "pattern") and not strict and not _compiles(keyword, str(value)):
+        elif keyword in ("format", "pattern") and not keeps(string_probe(keyword, value)):
             logger.warning("a schema's %s can't be enforced, and is passed over", keyword)
             continue
         if value not in _RULE_NOTHING_OUT.get(keyword, ()):
@@ -100,14 +129,6 @@ def _check_exact(keyword: str, value: object) -> None:
             f"the schema's {keyword} holds {value}, which is past 2^53 and can't be held exactly; "
             "make it a string"
         )
-
-
-@lru_cache(maxsize=1024)
-def _compiles(keyword: str, value: str) -> bool:
-    with needs_extra("serve"):
-        from llguidance import LLMatcher
-    grammar = f"start: %json {json.dumps({'type': 'string', keyword: value})}"
-    return not LLMatcher.validate_grammar(grammar)
 
 
 def _is_container(value: object) -> bool:
