@@ -38,8 +38,8 @@ def calling(*calls):
     return said("assistant", None, tool_calls=made)
 
 
-def traits_of(source):
-    return Traits(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}))
+def traits_of(source, added_tokens=()):
+    return Traits(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}), added_tokens)
 
 
 def rendered(traits, messages, **variables):
@@ -58,10 +58,18 @@ def shape_of(form, tools, **options):
     return AnswerShape(offered_tools(Options(tools=tools, **options)), form, **fields)
 
 
-def allows(shape, text):
+def matcher_of(shape):
     matcher = LLMatcher(BYTES, shape.grammar(), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
-    ids = list(text.encode())
+    return matcher
+
+
+def allows(shape, text):
+    return accepts(matcher_of(shape), text)
+
+
+def accepts(start, text):
+    matcher, ids = start.deep_copy(), list(text.encode())
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 

@@ -12,6 +12,13 @@ _ALTERNATION = (
     "{% if (m.role == 'user') != (loop.index0 is even) %}"
     "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
 )
+TURNS_BESIDE_CALLS = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if (m.role == 'user') != (loop.index0 is even) %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{% if m.role == 'assistant' and not m.content %}{{ raise_exception('empty') }}{% endif %}"
+    "{% endfor %}"
+)
 ONE_LEADING_SYSTEM = (
     "{% for m in messages[1:] if m.role == 'system' %}"
     "{{ raise_exception('the system message must be first') }}{% endfor %}"
@@ -20,7 +27,8 @@ _GEMMA_VALUE = (
     '{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
     "{% for key, item in v | dictsort %}{{ key }}:{{ show(item) }}{{ '' if loop.last else ',' }}"
     '{% endfor %}{{ "}" }}{% elif v is sequence %}[{% for item in v %}{{ show(item) }}'
-    "{{ '' if loop.last else ',' }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    "{{ '' if loop.last else ',' }}{% endfor %}]{% else %}{{ v if v is none else v | tojson }}"
+    "{% endif %}{% endmacro %}"
 )
 
 

@@ -25,7 +25,7 @@ from conversation.helpers import (
     tool,
     traits_of,
 )
-from conversation.templates import TEMPLATES
+from conversation.templates import TEMPLATES, template
 from draftline.conversation.answer_shape import THINKING_MARKS
 from draftline.conversation.calls import FORMS, TAGGED_JSON
 from draftline.conversation.calls.form import Call
@@ -235,12 +235,47 @@ def test_an_answer_that_is_cut_anywhere_loses_nothing_and_ends_on_no_call(name):
         assert not ended and (content == text[:end]) != bool(calls)
 
 
-def test_a_strict_tool_is_refused_where_its_form_cant_hold_a_keyword():
-    short = {"type": "string", "maxLength": 3}
-    for name in ("XML", "Gemma", "LFM2"):
-        assert shape_of(FORMS[name], [tool("f", text=short)]).grammar()
-        with pytest.raises(OptionError, match="maxLength"):
-            shape_of(FORMS[name], [tool("f", strict=True, text=short)]).grammar()
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_the_templates_own_null_and_booleans_are_allowed(family):
+    traits, nothing = traits_of(TEMPLATES[family][1]), {"type": "null"}
+    offered = tool(
+        "write",
+        strict=True,
+        limit={"anyOf": [NUMBER, nothing]},
+        speed={"anyOf": [{"enum": ["low", "high"]}, nothing]},
+        note={"type": ["string", "null"], "maxLength": 2},
+        force={"const": False},
+        flags={"type": "array", "items": {"type": ["boolean", "null"]}},
+    )
+    arguments = dict.fromkeys(["limit", "speed", "note"]) | {"force": False, "flags": [True, None]}
+    text = written_calls(traits, [("write", arguments)]).removesuffix("</s>")
+    shape = shape_of(traits.form, [offered], tool_choice="required")
+    assert allows(shape, text) and calls_in(shape, text) == [("write", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "form"),
+    [
+        (["<|tool_call_start|>", "<|tool_call_end|>"], "LFM2"),
+        (["<|tool_call>", "<tool_call|>", '<|"|>'], "Gemma"),
+        (["<start_function_call>", "<end_function_call>", "<escape>"], "FunctionGemma"),
+        (["<|tool_call|>"], "Granite"),
+        (["<|tool_call|>", "<|/tool_call|>"], "Phi"),
+        (["[TOOL_CALLS]"], "Mistral's list"),
+        (["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"], "Mistral"),
+        (["<|tool_call_start|>"], "tagged JSON"),
+        (["<tool_call>", "</tool_call>"], "tagged JSON"),
+    ],
+)
+def test_a_form_that_only_the_tokenizer_shows(tokens, form):
+    listing, silent = traits_of(template(), tokens), traits_of(TEMPLATES["smollm2"][1], tokens)
+    assert listing.form is silent.form is FORMS[form]
+    assert listing.lists_tools == (form != "tagged JSON")
+    assert FORMS[form].opening in rendered(silent, [said("user", "Hi")], tools=TOOLS)
+    check_conversation(listing)
+    for family in ("qwen3.5", "smollm3", "an unknown form"):
+        name, source = TEMPLATES[family]
+        assert traits_of(source, tokens).form is FORMS[name]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from draftline.conversation.calls.form import Call, to_json
+from draftline.conversation.calls.form import Call
+from draftline.conversation.calls.literals import to_json
 from draftline.conversation.traits import Traits, with_parts
 from draftline.errors import PromptError
 from draftline.text.chat import Message

@@ -3,6 +3,7 @@
 A parser is a generator, which yields when it needs more. So it doesn't matter where tokens end.
 """
 
+import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
@@ -10,7 +11,9 @@ from draftline.text.stops import partial_start
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
+Emit = Callable[[str], None]
 SPACES = " \t\r\n"
+_PLAIN_JSON = re.compile(r'[^"\\{}\[\]]*')
 
 
 class MalformedError(Exception):
@@ -19,8 +22,17 @@ class MalformedError(Exception):
 
 class Source:
     def __init__(self) -> None:
-        self.unread = ""
+        # An offset, so that taking a character doesn't copy all that follows it.
+        self._text, self._at = "", 0
         self._taken: list[str] = []
+
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
+    @unread.setter
+    def unread(self, text: str) -> None:
+        self._text, self._at = text, 0
 
     def commit(self) -> None:
         """What was taken so far has been passed on."""
@@ -32,14 +44,15 @@ class Source:
         self.commit()
 
     def take(self, count: int) -> str:
-        text, self.unread = self.unread[:count], self.unread[count:]
+        text = self._text[self._at : self._at + count]
+        self._at += len(text)
         self._taken.append(text)
         return text
 
-    def peek(self) -> Reading[str]:
-        while not self.unread:
+    def peek(self, ahead: int = 0) -> Reading[str]:
+        while self._at + ahead >= len(self._text):
             yield
-        return self.unread[0]
+        return self._text[self._at + ahead]
 
     def character(self) -> Reading[str]:
         yield from self.peek()
@@ -49,13 +62,19 @@ class Source:
         while (yield from self.peek()) in SPACES:
             self.take(1)
 
+    def comes(self, text: str) -> Reading[bool]:
+        """Whether `text` is next. It takes nothing."""
+        while (ahead := self._text[self._at : self._at + len(text)]) != text:
+            if not text.startswith(ahead):
+                return False
+            yield
+        return True
+
     def accept(self, text: str) -> Reading[bool]:
         """Takes any spaces, and then `text` if it comes next."""
         if text:
             yield from self.skip_spaces()
-        while len(self.unread) < len(text) and text.startswith(self.unread):
-            yield
-        if found := self.unread.startswith(text):
+        if found := (yield from self.comes(text)):
             self.take(len(text))
         return found
 
@@ -63,19 +82,30 @@ class Source:
         if not (yield from self.accept(text)):
             raise MalformedError
 
+    def pass_run(self, characters: re.Pattern[str], emit: Emit) -> Reading[None]:
+        """Gives `emit` the longest run of `characters`, a repeated class, as it comes."""
+        while True:
+            if (run := characters.match(self._text, self._at)) and run[0]:
+                emit(self.take(len(run[0])))
+            if self._at < len(self._text):
+                return
+            yield
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self.pass_run(characters, pieces.append)
+        return "".join(pieces)
+
     def word(self, ends: str) -> Reading[str]:
         """Up to one of the characters in `ends`, without the spaces around it."""
-        characters = []
-        while (yield from self.peek()) not in ends:
-            characters.append(self.take(1))
-        return "".join(characters).strip(SPACES)
+        return (yield from self.run(re.compile(f"[^{re.escape(ends)}]*"))).strip(SPACES)
 
-    def pass_until(self, mark: str, emit: Callable[[str], None]) -> Reading[None]:
+    def pass_until(self, mark: str, emit: Emit) -> Reading[None]:
         """Gives `emit` the text before `mark` as it comes, and takes the mark."""
-        while (end := self.unread.find(mark)) < 0:
+        while (end := self._text.find(mark, self._at)) < 0:
             emit(self.take(partial_start(self.unread, mark)))
             yield
-        emit(self.take(end))
+        emit(self.take(end - self._at))
         self.take(len(mark))
 
     def until(self, mark: str) -> Reading[str]:
@@ -83,23 +113,23 @@ class Source:
         yield from self.pass_until(mark, pieces.append)
         return "".join(pieces)
 
-    def pass_json(self, emit: Callable[[str], None]) -> Reading[None]:
+    def pass_json(self, emit: Emit) -> Reading[None]:
         """An object, an array or a string, as it is written."""
         yield from self.skip_spaces()
-        if self.unread[0] not in '{["':
+        if (yield from self.peek()) not in '{["':
             raise MalformedError
-        depth, in_string, escaped = 0, False, False
+        depth, in_string = 0, False
         while True:
             emit(character := (yield from self.character()))
-            if escaped:
-                escaped = False
-            elif in_string:
-                escaped, in_string = character == "\\", character != '"'
-            else:
-                in_string = character == '"'
+            if character == "\\":
+                emit((yield from self.character()))
+            elif character == '"':
+                in_string = not in_string
+            elif not in_string:
                 depth += (character in "{[") - (character in "}]")
             if not (depth or in_string):
                 return
+            yield from self.pass_run(_PLAIN_JSON, emit)
 
     def json_text(self) -> Reading[str]:
         pieces: list[str] = []

@@ -1,6 +1,7 @@
 """What a chat template can do, learned by having it write small conversations."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -31,6 +32,11 @@ def _said(role: str, **fields: object) -> dict[str, Any]:
 
 _USER, _ASSISTANT, _SYSTEM = map(_said, ("user", "assistant", "system"))
 _LATER_SYSTEM = {"role": "system", "content": "said-later"}
+_LAST_USER = {"role": "user", "content": "said-last"}
+_LATER_ASSISTANT = {"role": "assistant", "content": "said-again"}
+_RESULT = _said("tool", tool_call_id=_ID, name="probe")
+# Templates differ in which of these they read.
+_DOCUMENT = dict.fromkeys(("title", "text", "content", "contents"), "said-in-document")
 
 
 class Traits:
@@ -58,13 +64,49 @@ class Traits:
     @cached_property
     def takes_later_system(self) -> bool:
         return self._shows(_SYSTEM, _LATER_SYSTEM, _USER) and self._shows(
-            _USER, _ASSISTANT, _LATER_SYSTEM, {"role": "user", "content": "said-last"}
+            _USER, _ASSISTANT, _LATER_SYSTEM, _LAST_USER
         )
 
     @cached_property
+    def takes_assistant_first(self) -> bool:
+        return self._shows(_ASSISTANT, _USER)
+
+    @cached_property
+    def takes_user_twice(self) -> bool:
+        return self._shows(_USER, _LAST_USER)
+
+    @cached_property
+    def takes_assistant_twice(self) -> bool:
+        return self._shows(_USER, _ASSISTANT, _LATER_ASSISTANT, _LAST_USER)
+
+    @cached_property
+    def takes_user_after_results(self) -> bool:
+        """Mistral's count neither calls nor results as turns, so the user would speak twice."""
+        return self._shows(_USER, self._call, _RESULT, _LAST_USER, tools=_TOOLS.listed)
+
+    @cached_property
+    def takes_user_after_calls(self) -> bool:
+        return self._shows(_USER, self._call, _LAST_USER, tools=_TOOLS.listed)
+
+    @cached_property
+    def shows_text_beside_calls(self) -> bool:
+        said = {**self._call, "content": _ASSISTANT["content"]}
+        return self._shows(_USER, said, tools=_TOOLS.listed)
+
+    @cached_property
+    def keeps_parts_apart(self) -> bool:
+        """Most that read parts print them with nothing between, so that 12 and 34 become 1234."""
+        text = self._try([with_parts(_USER, ["said\nfirst", "said\nsecond"])])
+        return bool(re.search("said\nfirst.+said\nsecond", text, re.DOTALL))
+
+    @cached_property
+    def reads_documents(self) -> bool:
+        documents = [{"doc_id": 1, **_DOCUMENT}]
+        return _DOCUMENT["text"] in self._render([_USER], documents=documents)
+
+    @cached_property
     def form(self) -> Form:
-        hinted = (f for f in FORMS.values() if f.hint and f.hint in self._template.source)
-        return self._written_form[0] or next(hinted, TAGGED_JSON)
+        return self._known_form or TAGGED_JSON
 
     @property
     def writes_calls(self) -> bool:
@@ -89,9 +131,12 @@ class Traits:
         """Many print any role's name, though their model has never seen this one."""
         if not (self.writes_calls or self.lists_tools):
             return False
-        calling = self._calling(self.needs_arguments_as_text) if self.writes_calls else _ASSISTANT
-        result = _said("tool", tool_call_id=_ID, name="probe")
-        return result["content"] in self._render([_USER, calling, result], tools=_TOOLS.listed)
+        return _RESULT["content"] in self._render([_USER, self._call, _RESULT], tools=_TOOLS.listed)
+
+    @cached_property
+    def shows_results_without_calls(self) -> bool:
+        messages = _USER, _ASSISTANT, _RESULT, _LATER_ASSISTANT, _LAST_USER
+        return self._shows(*messages, tools=_TOOLS.listed)
 
     def accepts(self, **variables: object) -> bool:
         return bool(self._render([_USER], **variables))
@@ -103,7 +148,31 @@ class Traits:
 
     @property
     def _knows_tools(self) -> bool:
-        return self.writes_calls or bool(self.form.hint and self.form.hint in self._template.source)
+        return self._known_form is not None
+
+    @cached_property
+    def _known_form(self) -> Form | None:
+        hinted = (f for f in FORMS.values() if f.hint and f.hint in self._template.source)
+        return self._written_form[0] or next(hinted, None) or self._form_in_tokens()
+
+    def _form_in_tokens(self) -> Form | None:
+        """The one with the most markers, of those whose markers are all tokens. Many forms share
+        <tool_call>, and a template that writes calls in an unknown form shows that it's another."""
+        if any("probe" in self._render([_USER, self._calling(text)]) for text in (False, True)):
+            return None
+        markers = {form: {*filter(None, form.markers)} for form in FORMS.values()}
+        shown = [
+            form
+            for form, marks in markers.items()
+            if form.opening not in ("", TAGGED_JSON.opening)
+            and all(mark in self._added_tokens for mark in marks)
+        ]
+        return max(shown, key=lambda form: len(markers[form]), default=None)
+
+    @property
+    def _call(self) -> Message:
+        """A turn with a call, as it would reach this template."""
+        return self._calling(self.needs_arguments_as_text) if self.writes_calls else _ASSISTANT
 
     @cached_property
     def _written_form(self) -> tuple[Form | None, bool]:
@@ -121,9 +190,9 @@ class Traits:
         call = {"id": _ID, "type": "function", "function": function}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
 
-    def _shows(self, *messages: Message) -> bool:
-        text = self._render(messages)
-        places = [text.find(message["content"]) for message in messages]
+    def _shows(self, *messages: Message, **variables: object) -> bool:
+        text = self._render(messages, **variables)
+        places = [text.find(message["content"]) for message in messages if message["content"]]
         return min(places) >= 0 and places == sorted(places)
 
     def _render(self, messages: Sequence[Message], **variables: object) -> str:
@@ -138,8 +207,9 @@ class Traits:
             return ""
 
 
-def with_parts(message: Message) -> dict[str, Any]:
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+def with_parts(message: Message, texts: Sequence[str] = ()) -> dict[str, Any]:
+    parts = [{"type": "text", "text": text} for text in texts or [message["content"]]]
+    return {**message, "content": parts}
 
 
 def _reads(form: Form, text: str) -> bool:

@@ -1,13 +1,13 @@
 """What every form of call has: a way to write one, a grammar for it, and a way to read it."""
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from draftline.conversation.calls.schema.tool_schema import ToolSchema, tool_schemas
 from draftline.conversation.rules import COMMA, Rules, either, literal
-from draftline.conversation.source import MalformedError, Reading, Source
+from draftline.conversation.source import Reading, Source
 from draftline.conversation.tools import Function
 
 
@@ -49,7 +49,7 @@ class Form(ABC):
 
     def rule(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
         """For all that follows the first opening."""
-        call = rules.add(either([self._call_rule(rules, function) for function in functions]))
+        call = rules.add(self._any_call(rules, functions))
         if self.in_list:
             call = f'"[" SPACE? {call}' + f" ({COMMA} {call})*" * parallel + ' SPACE? "]"'
         group = rules.add(
@@ -67,68 +67,14 @@ class Form(ABC):
             yield from self._read_call(source, calls)
         yield from source.expect(self.closing)
 
+    def _any_call(self, rules: Rules, functions: Sequence[Function]) -> str:
+        return either([self._call_rule(rules, schema) for schema in tool_schemas(functions)])
+
     @abstractmethod
     def _write_call(self, call: Call) -> str: ...
 
     @abstractmethod
-    def _call_rule(self, rules: Rules, function: Function) -> str: ...
+    def _call_rule(self, rules: Rules, schema: ToolSchema) -> str: ...
 
     @abstractmethod
     def _read_call(self, source: Source, calls: Calls) -> Reading[None]: ...
-
-
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def from_json(text: str) -> Any:
-    """Templates print a Python value as Python does."""
-    constants = {"True": True, "False": False, "None": None}
-    try:
-        return constants[text] if text in constants else json.loads(text)
-    except (ValueError, RecursionError):
-        raise MalformedError from None
-
-
-def read_arguments(
-    source: Source, calls: Calls, closing: str, read_pair: Callable[[], Reading[tuple[str, Any]]]
-) -> Reading[None]:
-    """Passes each on as JSON, once it is whole."""
-    before = ""
-
-    def pass_on() -> Reading[None]:
-        nonlocal before
-        key, value = yield from read_pair()
-        calls.add_arguments(f"{before}{to_json(key)}: {to_json(value)}")
-        before = ", "
-
-    calls.add_arguments("{")
-    yield from source.items(closing, pass_on)
-    calls.add_arguments("}")
-
-
-def read_nested(
-    source: Source,
-    read_key: Callable[[], Reading[str]],
-    read_string: Callable[[], Reading[str | None]],
-) -> Reading[Any]:
-    """A value that is JSON but for its keys and strings. `read_string` gives None for any other."""
-    items: list[Any] = []
-
-    def read_item() -> Reading[None]:
-        items.append((yield from read_nested(source, read_key, read_string)))
-
-    def read_member() -> Reading[None]:
-        key = yield from read_key()
-        yield from source.expect(":")
-        items.append((key, (yield from read_nested(source, read_key, read_string))))
-
-    if (text := (yield from read_string())) is not None:
-        return text
-    if (yield from source.accept("[")):
-        yield from source.items("]", read_item)
-        return items
-    if (yield from source.accept("{")):
-        yield from source.items("}", read_member)
-        return dict(items)
-    return from_json((yield from source.word(",)]}")))

@@ -1,10 +1,15 @@
 """The forms whose arguments are a JSON object. They stream as the model writes them."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from draftline.conversation.calls.form import Call, Calls, Form, from_json, to_json
-from draftline.conversation.rules import COMMA, SPACE, JsonValues, Rules, either, literal, pattern
+from draftline.conversation.calls.form import Call, Calls, Form
+from draftline.conversation.calls.literals import to_json
+from draftline.conversation.calls.schema.tool_schema import ToolSchema
+from draftline.conversation.calls.values import JsonValues
+from draftline.conversation.rules import COMMA, SPACE, Rules, either, literal, pattern
 from draftline.conversation.source import MalformedError, Reading, Source
 from draftline.conversation.tools import Function
 
@@ -20,12 +25,12 @@ class JsonCalls(Form):
         text = to_json(call._asdict())
         return text if self.in_list else f"\n{text}\n"
 
-    def _call_rule(self, rules: Rules, function: Function) -> str:
+    def _call_rule(self, rules: Rules, schema: ToolSchema) -> str:
         def member(keys: Sequence[str], value: str) -> str:
             return f'{either([literal(literal(key)) for key in keys])} SPACE? ":" SPACE? {value}'
 
-        name = member(["name"], literal(literal(function.name)))
-        arguments = rules.add(member(_ARGUMENT_KEYS, JsonValues(rules, function).arguments()))
+        name = member(["name"], literal(literal(schema.name)))
+        arguments = rules.add(member(_ARGUMENT_KEYS, JsonValues(rules, schema).arguments()))
         both = either([f"{name} {COMMA} {arguments}", f"{arguments} {COMMA} {name}"])
         quoted_id = member(["id"], f'/"{_ID[1:-1]}"/')
         return (
@@ -40,12 +45,12 @@ class JsonCalls(Form):
 
         def read_member() -> Reading[None]:
             nonlocal pass_arguments
-            key = from_json((yield from source.json_text()))
+            key = yield from _read_json(source)
             yield from source.expect(":")
             if key in _ARGUMENT_KEYS:
                 yield from source.pass_json(pass_arguments)
                 return
-            value = from_json((yield from source.json_text()))
+            value = yield from _read_json(source)
             if key == "name":
                 calls.begin_call(value)
                 calls.add_arguments("".join(early))
@@ -66,9 +71,9 @@ class NamedJsonCalls(Form):
     def _write_call(self, call: Call) -> str:
         return f"{call.name}[ARGS]{to_json(call.arguments)}"
 
-    def _call_rule(self, rules: Rules, function: Function) -> str:
-        arguments = JsonValues(rules, function).arguments()
-        return f'{literal(function.name)} ("[CALL_ID]" {_ID})? "[ARGS]" SPACE? {arguments}'
+    def _call_rule(self, rules: Rules, schema: ToolSchema) -> str:
+        arguments = JsonValues(rules, schema).arguments()
+        return f'{literal(schema.name)} ("[CALL_ID]" {_ID})? "[ARGS]" SPACE? {arguments}'
 
     def _read_call(self, source: Source, calls: Calls) -> Reading[None]:
         calls.begin_call((yield from source.word("[")))
@@ -92,14 +97,14 @@ class BareJsonCalls(Form):
         return start.replace(" ", f"({SPACE})?")
 
     def rule(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
-        return either([self._call_rule(rules, function) for function in functions])
+        return self._any_call(rules, functions)
 
     def _write_call(self, call: Call) -> str:
         return to_json({"name": call.name, "parameters": call.arguments})
 
-    def _call_rule(self, rules: Rules, function: Function) -> str:
-        start = rules.add(f"/{self.start_pattern([function.name])}/", lazy=True)
-        return f'{start} SPACE? {JsonValues(rules, function).arguments()} SPACE? "}}"'
+    def _call_rule(self, rules: Rules, schema: ToolSchema) -> str:
+        start = rules.add(f"/{self.start_pattern([schema.name])}/", lazy=True)
+        return f'{start} SPACE? {JsonValues(rules, schema).arguments()} SPACE? "}}"'
 
     def _read_call(self, source: Source, calls: Calls) -> Reading[None]:
         yield from source.expect("{")
@@ -118,3 +123,11 @@ class BareJsonCalls(Form):
         calls.begin_call(name)
         yield from source.pass_json(calls.add_arguments)
         yield from source.expect("}")
+
+
+def _read_json(source: Source) -> Reading[Any]:
+    text = yield from source.json_text()
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise MalformedError from None
