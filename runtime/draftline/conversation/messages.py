@@ -5,19 +5,20 @@ A message changes only by what comes before it, so a longer conversation keeps i
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
-from typing import Any
 
 from draftline.conversation.calls.form import Call
 from draftline.conversation.calls.literals import to_json
+from draftline.conversation.results import Entry, with_results_in_order
 from draftline.conversation.traits import Traits, with_parts
+from draftline.conversation.turns import BETWEEN_TEXTS, REASONING_KEYS, Turns
 from draftline.errors import PromptError
 from draftline.text.chat import Message
 
-_Entry = dict[str, Any]
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-"""Templates differ in which they read."""
+_MEDIA_KEYS = ("images", "image", "image_url", "audio", "audios", "videos", "video", "files")
+_PARTS = "text_parts"
+"""Keeps a content's parts, for a template that lays them out itself."""
 
 _TOOLS_PROMPT = """You can call these tools:
 {tools}
@@ -29,24 +30,48 @@ Its result then comes back in <tool_response></tool_response>. Call a tool when 
 answer in words once you have what you need."""
 
 
-def checked_message(index: int, message: object) -> _Entry:
+def checked_message(index: int, message: object) -> Entry:
     """In transformers' form: content is a string, and a call's arguments are an object."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f"message {index} needs a 'role', such as 'user'")
     entry, calls = dict(message), message.get("tool_calls") or ()
     if calls and entry.get("content") is None:
         entry["content"] = ""
+    if media := next(filter(lambda key: _is_given(entry.get(key)), _MEDIA_KEYS), None):
+        raise PromptError(f"message {index} has '{media}', and only text is supported")
+    entry.pop(_PARTS, None)
+    if isinstance(parts := entry.get("content"), list | tuple):
+        entry[_PARTS] = [_checked_part(index, part) for part in parts]
+        entry["content"] = BETWEEN_TEXTS.join(entry[_PARTS])
     if not isinstance(entry.get("content"), str):
-        raise PromptError(f"message {index} needs a 'content' that is a string")
+        raise PromptError(f"message {index} needs a 'content' that is a string, or text parts")
     entry.pop("tool_calls", None)
     if calls:
         entry["tool_calls"] = [_checked_call(index, call) for call in calls]
-    if reasoning := next(filter(None, map(entry.get, _REASONING_KEYS)), None):
-        entry |= dict.fromkeys(_REASONING_KEYS, reasoning)
+    if reasoning := next(filter(None, map(entry.get, REASONING_KEYS)), None):
+        entry |= dict.fromkeys(REASONING_KEYS, reasoning)
     return entry
 
 
-def _checked_call(index: int, call: object) -> _Entry:
+def _is_given(value: object) -> bool:
+    """An array of pixels or samples has no truth value."""
+    return len(value) > 0 if isinstance(value, Sized) else value is not None
+
+
+def _checked_part(index: int, part: object) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind not in ("text", None):
+        raise PromptError(
+            f"message {index} has a part of type {kind!r:.60}, and only text is supported"
+        )
+    if not (isinstance(part, Mapping) and kind and isinstance(text := part.get("text"), str)):
+        raise PromptError(
+            f"each part of message {index}'s content must be like {{'type': 'text', 'text': 'Hi'}}"
+        )
+    return text
+
+
+def _checked_call(index: int, call: object) -> Entry:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not (isinstance(call, Mapping) and isinstance(function, Mapping) and "name" in function):
         raise PromptError(f"a call in message {index} needs a 'function' with a 'name'")
@@ -64,50 +89,58 @@ def _checked_call(index: int, call: object) -> _Entry:
     }
 
 
-def fit_messages(traits: Traits, messages: Sequence[_Entry], variables: _Entry) -> list[Message]:
+def fit_messages(traits: Traits, messages: Sequence[Entry], variables: Entry) -> list[Message]:
     """It takes `tools` out of the variables if the template wouldn't list them."""
-    fitted: list[_Entry] = []
-    ends_with_moved = False
+    turns = Turns(traits)
     speakers = [message["role"] for message in messages if message["role"] != "system"]
-    takes_first = traits.takes_system and (speakers[-1:] != ["tool"] or traits.keeps_system)
-    for message in _with_tools(traits, _with_call_names(messages), variables):
+    takes_system = traits.takes_system and (speakers[-1:] != ["tool"] or traits.keeps_system)
+    follows_calls, last_role = False, None
+    for message in _with_tools(traits, with_results_in_order(messages), variables):
         role = message["role"]
-        is_leading = all(m["role"] == "system" for m in fitted[:1] + fitted[-1:])
-        entry = _fit(traits, message, takes_first if is_leading else traits.takes_later_system)
-        moved = entry["role"] != role
-        last = fitted[-1] if fitted else {"role": None}
-        # Many templates insist that roles alternate.
-        if (
-            (last["role"] == entry["role"] == "user" and (moved or ends_with_moved))
-            or (last["role"] == entry["role"] == "system" and not traits.takes_later_system)
-            or (last["role"] == "tool" and role == "system" and moved)
-        ):
-            fitted[-1] = {**last, "content": f"{last['content']}\n\n{entry['content']}"}
+        if role == "system" and not takes_system:
+            turns.add({"role": "user", "content": message["content"]}, was=role)
+        elif role == "tool" and not _shows_result(traits, follows_calls):
+            content = f"<tool_response>\n{message['content']}\n</tool_response>"
+            turns.add({"role": "user", "content": content}, was=role)
         else:
-            fitted.append(entry)
-        ends_with_moved = moved
-    return [*map(with_parts, fitted)] if traits.needs_parts else [*fitted]
+            turns.add(_fit(traits, message), was=role)
+        if role != "system":
+            takes_system = traits.takes_later_system
+        if role != "tool":
+            continues_calls = follows_calls and role == last_role
+            follows_calls = "tool_calls" in message or continues_calls
+        last_role = role
+    return [_with_content(traits, turn) for turn in turns.joined()]
 
 
-def _fit(traits: Traits, message: _Entry, takes_system: bool) -> _Entry:
-    role, content = message["role"], message["content"]
-    if role == "system" and not takes_system:
-        return {"role": "user", "content": content}
-    if role == "tool" and not traits.shows_results:
-        return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-    if "tool_call_id" in message and traits.form.needs_short_ids:
-        return {**message, "tool_call_id": _short_id(message["tool_call_id"])}
+def _shows_result(traits: Traits, follows_calls: bool) -> bool:
+    return traits.shows_results and (follows_calls or traits.shows_results_without_calls)
+
+
+def _with_content(traits: Traits, turn: Entry) -> Entry:
+    """As a string or as parts, whichever the template reads."""
+    turn = dict(turn)
+    parts = turn.pop(_PARTS, ())
+    is_whole = len(parts) > 1 and BETWEEN_TEXTS.join(parts) == turn["content"]
+    if is_whole and turn["role"] == "user" and traits.keeps_parts_apart:
+        return with_parts(turn, parts)
+    return with_parts(turn) if traits.needs_parts else turn
+
+
+def _fit(traits: Traits, message: Entry) -> Entry:
+    if message["role"] == "tool" and traits.form.needs_short_ids:
+        return {**message, "tool_call_id": _short_id(message.get("tool_call_id"))}
     if "tool_calls" not in message:
         return message
     if traits.writes_calls:
         return {**message, "tool_calls": [_fit_call(traits, c) for c in message["tool_calls"]]}
     written = traits.form.write([Call(**call["function"]) for call in message["tool_calls"]])
     return {key: value for key, value in message.items() if key != "tool_calls"} | {
-        "content": content + written
+        "content": message["content"] + written
     }
 
 
-def _fit_call(traits: Traits, call: _Entry) -> _Entry:
+def _fit_call(traits: Traits, call: Entry) -> Entry:
     if traits.form.needs_short_ids:
         call = {**call, "id": _short_id(call.get("id"))}
     if traits.needs_arguments_as_text:
@@ -126,20 +159,7 @@ def _short_id(identity: object) -> str:
     )
 
 
-def _with_call_names(messages: Sequence[_Entry]) -> list[_Entry]:
-    """Some templates name the function in its result, and OpenAI's clients send only an id."""
-    names: dict[object, str] = {}
-    named = []
-    for message in messages:
-        names |= {
-            call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())
-        }
-        name = names.get(str(message.get("tool_call_id"))) if message["role"] == "tool" else None
-        named.append({"name": name, **message} if name else message)
-    return named
-
-
-def _with_tools(traits: Traits, messages: list[_Entry], variables: _Entry) -> list[_Entry]:
+def _with_tools(traits: Traits, messages: list[Entry], variables: Entry) -> list[Entry]:
     if not variables.get("tools") or traits.lists_tools:
         return messages
     functions = [tool["function"] for tool in variables.pop("tools")]
