@@ -85,7 +85,7 @@ def test_results_follow_their_calls_in_whatever_order_they_come(family):
         ),
         (
             [asking("a", "b"), result("a"), asking("c"), result("b"), result("c")],
-            ["A", "C", "The result of the earlier call heat {'city': 'city-b'}:\nB"],
+            ["A", "C", 'The result of the earlier call heat {"city": "city-b"}:\nB'],
         ),
     ],
 )

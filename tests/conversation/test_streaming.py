@@ -44,6 +44,13 @@ def test_a_long_argument_comes_in_short_pieces(name, kind):
     assert all("".join(pieces_of(shape, text, size)) == whole for size in (1, 7, len(text)))
 
 
+def test_the_only_tools_arguments_dont_wait_for_its_name():
+    shape = shape_of(FORMS["tagged JSON"], [tool("f", v=TEXT)])
+    text = f"<tool_call>{json.dumps({'arguments': {'v': POEM}, 'name': 'f'})}</tool_call>"
+    assert calls_in(shape, text) == [("f", {"v": POEM})]
+    assert max(map(len, pieces_of(shape, text, 3))) <= 3
+
+
 @pytest.mark.parametrize("at_once", [False, True])
 @pytest.mark.parametrize("kind", LONG)
 @pytest.mark.parametrize("name", ["tagged JSON", "XML", "Gemma", "LFM2"])

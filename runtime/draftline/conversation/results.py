@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from draftline.conversation.calls.literals import to_json
+
 Entry = dict[str, Any]
 _NO_RESULT = "(no result was given)"
 _MOST_QUOTED = 200
@@ -110,7 +112,7 @@ def _labelled(message: Entry, known: dict[str, str]) -> Entry:
 
 
 def _label(call: Entry) -> str:
-    label = f"{call['function']['name']} {call['function']['arguments']}"
+    label = f"{call['function']['name']} {to_json(call['function']['arguments'])}"
     return label if len(label) <= _MOST_QUOTED else f"{label[:_MOST_QUOTED]}..."
 
 

@@ -11,10 +11,6 @@ from draftline.sampling import trial
 
 MOST_BYTES = 512 * 2**10
 MOST_NESTING = 64
-ANNOTATIONS = frozenset(
-    """title description default examples example deprecated readOnly writeOnly $comment $schema
-    discriminator contentEncoding contentMediaType nullable""".split()  # noqa: SIM905
-)
 
 _HOLD_ONE = ("items", "additionalProperties", "additionalItems", "propertyNames", "not", "contains")
 _HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems", "items")

@@ -41,20 +41,26 @@ class JsonCalls(Form):
 
     def _read_call(self, source: Source, calls: Calls) -> Reading[None]:
         early: list[str] = []
-        pass_arguments = early.append
+        has_begun = False
+
+        def begin(name: str) -> None:
+            nonlocal has_begun
+            if not has_begun:
+                calls.begin_call(name)
+                calls.add_arguments("".join(early))
+            has_begun = True
 
         def read_member() -> Reading[None]:
-            nonlocal pass_arguments
             key = yield from _read_json(source)
             yield from source.expect(":")
             if key in _ARGUMENT_KEYS:
-                yield from source.pass_json(pass_arguments)
+                if len(calls.functions) == 1:  # they needn't wait for a name that comes after them
+                    begin(*calls.functions)
+                yield from source.pass_json(calls.add_arguments if has_begun else early.append)
                 return
             value = yield from _read_json(source)
             if key == "name":
-                calls.begin_call(value)
-                calls.add_arguments("".join(early))
-                pass_arguments = calls.add_arguments
+                begin(value)
 
         yield from source.expect("{")
         yield from source.items("}", read_member)

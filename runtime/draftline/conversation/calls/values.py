@@ -215,7 +215,7 @@ class JsonValues:
                 opening, rest = '"["', self._items(case, 'SPACE? "]"')
             else:
                 opening, rest = '"{"', self._members(case, self.member, COMMA, 'SPACE? "}"')
-            if rest is None:
+            if rest is None:  # it is still defined, in case it has referred to itself
                 self._containers[identity] = None
             self.rules.define(name, f"{opening} SPACE? {rest or name}")
         return self._containers[identity]

@@ -19,7 +19,7 @@ _ANCHORS = {0: ("^", r"\A"), -1: ("$", r"\z")}
 _ESCAPES = {"\n": r"\\n", "\r": r"\\r", "\t": r"\\t", "\\": r"\\\\", "'": r"\\'"}
 ESCAPED_CHARACTER = rf"(?:[^'\\]|{'|'.join(_ESCAPES.values())})"
 """Of a Python string in single quotes."""
-# What Python and llguidance read differently: nested sets, operators on them, and free spacing.
+# What Python and llguidance read differently in a class.
 _DIALECT = re.compile(r"\[\[|&&|--|~~|\|\|")
 _UNLIKE_PYTHON = re.compile(r"\\[pPuU]|\\x\{|[^\x00-\x7f]")
 _Item: TypeAlias = "str | tuple[str, list[list[_Item]]]"
@@ -37,7 +37,7 @@ def escaped_match(search: str) -> str | None:
         is_nested = token[0] == "[" and (
             "[" in token[1:].replace(r"\[", "") or _DIALECT.search(token)
         )
-        if is_nested or re.fullmatch(r"\(\?[a-z-]*x[a-z-]*[:)]|\\U", token):
+        if is_nested or re.fullmatch(r"\(\?[a-z-]*x[a-z-]*[:)]|\\U|\{", token):
             return None
     return _terminal(search, _or_its_escapes)
 
