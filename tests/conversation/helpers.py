@@ -6,7 +6,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from draftline.conversation.answer_shape import AnswerShape
 from draftline.conversation.messages import checked_message, fit_messages
-from draftline.conversation.splitter import Splitter
+from draftline.conversation.reader import AnswerReader
 from draftline.conversation.tools import offered_tools
 from draftline.conversation.traits import Traits
 from draftline.engine.results import Chunk, whole_calls
@@ -75,7 +75,7 @@ def accepts(start, text):
 
 def split(shape, *pieces):
     """The reasoning, the text, the calls, and whether it ended on one."""
-    splitter, chunks = Splitter(shape), []
+    splitter, chunks = AnswerReader(shape), []
     for index, piece in enumerate(pieces, 1):
         parts = splitter.push(piece, is_last=index == len(pieces))
         chunks.append(Chunk(parts.text, 0, "", None, parts.reasoning, parts.tool_calls))

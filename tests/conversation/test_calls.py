@@ -26,9 +26,9 @@ from conversation.helpers import (
     traits_of,
 )
 from conversation.templates import TEMPLATES, template
-from draftline.conversation.answer_shape import THINKING_MARKS
 from draftline.conversation.calls import FORMS, TAGGED_JSON
 from draftline.conversation.calls.form import Call
+from draftline.conversation.thoughts import THINKING_MARKS
 from draftline.errors import OptionError
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}

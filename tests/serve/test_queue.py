@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from draftline.bundle.kernel_format import PAGE
 from serve.harness import (
     Server,
     ask,
@@ -79,7 +80,8 @@ def test_requests_share_passes_and_a_prefix_and_the_metrics_show_it(server):
     assert 300 < server.metric("draftline_cache_tokens", state="used") < 400
     server.steer()
     usages = [finish(connection).json()["usage"] for connection in connections]
-    assert all(usage["prompt_tokens_details"]["cached_tokens"] >= 300 for usage in usages[1:])
+    cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages[1:]]
+    assert cached == [300 // PAGE * PAGE] * 3
     passes, segments, rows = (server.metric(n) - b for n, b in zip(names, before, strict=True))
     assert 2.5 * passes < segments < rows < 2 * 300
     assert server.metric("draftline_cache_tokens", state="used") == 0

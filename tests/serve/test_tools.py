@@ -47,13 +47,13 @@ def read_both_ways(server, prepare, **fields):
 
 @pytest.mark.parametrize("block", range(16))
 def test_two_calls_arrive_whole_at_every_block_size(server, script, block):
-    text = f"<think>Let me see.{WEATHER}\n{TIME}"
+    text = f"<think>Hm.</think>Let me see.{WEATHER}\n{TIME}"
     prediction = {"type": "content", "content": text} if block else None
     drafter = "prediction" if block else "none"
     accepted = server.metric("draftline_accepted_tokens_total")
     assert read_both_ways(
         server, lambda: script(text), prediction=prediction, drafter=drafter, draft_length=block
-    ) == ("<think>Let me see.", [("weather", ARGUMENTS), ("time", "{}")], "tool_calls")
+    ) == ("Let me see.", [("weather", ARGUMENTS), ("time", "{}")], "tool_calls")
     assert server.metric("draftline_accepted_tokens_total") - accepted >= (100 if block else 0)
 
 

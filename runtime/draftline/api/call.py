@@ -18,6 +18,7 @@ from draftline.engine.request import Caller
 from draftline.engine.sequence import Sequence
 from draftline.errors import OptionError, PromptError
 from draftline.inputs.options import Options
+from draftline.sampling import trial
 from draftline.sampling.grammar import Grammar
 from draftline.sampling.masks import Masks
 from draftline.sampling.sampler import Sampler
@@ -133,6 +134,7 @@ class Call:
         grammar = self._grammars[kind]
         return grammar.after(shape.begun) if grammar and shape.begun else grammar
 
+    @trial.one_limit()
     def _compile(self, shape: AnswerShape) -> Grammar | None:
         if (lark := shape.grammar()) is None:
             return None

@@ -16,6 +16,7 @@ from draftline.engine.scoring import Scoring
 from draftline.engine.sequence import Sequence
 from draftline.errors import PromptError
 from draftline.inputs.options import Options, merge_options
+from draftline.sampling import trial
 from draftline.text.tokenizer import Prompt, Tokenizer
 from draftline.text.vocabulary import Vocabulary
 
@@ -141,6 +142,7 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @trial.one_limit()
     def _sequence(self, prompt: Prompt, options: Options) -> Sequence:
         self._runner.check_open()
         return Call(self._model, options).sequences(self._encoder.encode(prompt, options))[0]

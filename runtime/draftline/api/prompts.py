@@ -129,5 +129,8 @@ class PromptEncoder:
         if reserved := _RESERVED_VARIABLES & given.keys():
             message = f"chat_template_kwargs can't set {min(reserved)}"
             raise OptionError(message, "chat_template_kwargs")
+        if given.get("documents") and not self._traits.reads_documents:
+            message = "this model's chat template doesn't show documents; put them in a message"
+            raise OptionError(message, "documents")
         effort = options.reasoning_effort
         return {**(self._efforts.variables(effort) if effort else {}), **given}

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from draftline.conversation.calls.form import to_json
+from draftline.conversation.calls.literals import to_json
+from draftline.conversation.messages import checked_message
 
 _REQUEST = "Answer with JSON that fits this schema:"
 
@@ -17,7 +18,8 @@ def with_schema(
     request, first = f"{_REQUEST}\n{to_json(schema)}", messages[0]
     if first["role"] != "system":
         return [{"role": "system", "content": request}, *messages]
-    return [{**first, "content": f"{first['content']}\n\n{request}".lstrip("\n")}, *messages[1:]]
+    longer = {**first, "content": f"{first['content']}\n\n{request}".lstrip("\n")}
+    return [checked_message(0, longer), *messages[1:]]
 
 
 def _has_description(schema: object) -> bool:

@@ -20,14 +20,10 @@ Mask = NDArray[np.bool_]
 _WHITESPACE = r"[ ]|\n[ \t]{0,40}"
 
 
-def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
-    """A Lark expression for JSON that fits `schema`. Unless it is `strict`, keywords that can't
-    be enforced are passed over rather than refused."""
-    settings = {
-        "whitespace_pattern": _WHITESPACE,
-        "lenient": not strict,
-        "coerce_one_of": not strict,
-    }
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """A Lark expression for JSON that fits `schema`."""
+    # Without the second, a model that writes "\u00e9" is forced to some control character.
+    settings = {"whitespace_pattern": _WHITESPACE, "json_allow_general_unicode_escapes": True}
     try:
         return "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:

@@ -19,6 +19,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftline.api.stream import Stream
+from draftline.sampling import trial
 from draftline.serve.access import Access
 from draftline.serve.body import parse_body, read_body
 from draftline.serve.delivery import Delivery, error_response, json_response
@@ -168,6 +169,7 @@ def _model_routes(model: ServedModel, worker: Worker) -> APIRouter:
     return router
 
 
+@trial.one_limit()
 def _start(
     model: ServedModel, content: bytes, kind: type[Question], client: int
 ) -> tuple[Question, list[Stream], Reply]:

@@ -7,14 +7,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from draftline.api.prompts import EncodedPrompt
-from draftline.conversation.calls.form import to_json
+from draftline.conversation.calls.literals import to_json
 from draftline.conversation.efforts import SWITCHES
 from draftline.conversation.tools import MOST_TOOLS
+from draftline.conversation.turns import BETWEEN_TEXTS
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
 from draftline.serve.model import Ask, ServedModel
 from draftline.serve.protocols.common import (
-    BETWEEN_BLOCKS,
     Json,
     List,
     Open,
@@ -145,7 +145,7 @@ class MessagesRequest(Question):
         blocks = [self.system] if isinstance(self.system, str) else self.system
         texts = [text if isinstance(text, str) else join_parts([text], "system") for text in blocks]
         texts = [t.partition("\n")[2] if t.startswith(_BILLING_HEADER) else t for t in texts]
-        return BETWEEN_BLOCKS.join(filter(None, texts))
+        return BETWEEN_TEXTS.join(filter(None, texts))
 
     def _tools(self) -> Iterator[Json]:
         for index, tool in enumerate(self.tools):
@@ -178,8 +178,8 @@ def _messages(turn: Turn, index: int) -> Iterator[Json]:
         elif block.type != "redacted_thinking":  # which only its own vendor can read
             texts.append(_text_of(block, where))
     if texts or thoughts or calls or not blocks:
-        more = {"reasoning_content": BETWEEN_BLOCKS.join(thoughts), "tool_calls": calls}
-        message = {"role": turn.role, "content": BETWEEN_BLOCKS.join(texts)}
+        more = {"reasoning_content": BETWEEN_TEXTS.join(thoughts), "tool_calls": calls}
+        message = {"role": turn.role, "content": BETWEEN_TEXTS.join(texts)}
         yield message | {key: value for key, value in more.items() if value}
 
 
@@ -189,7 +189,7 @@ def _blocks(content: str | list[Block] | None) -> list[Block]:
 
 def _text_of_all(content: str | list[Block] | None, where: str) -> str:
     blocks = enumerate(_blocks(content))
-    return BETWEEN_BLOCKS.join(_text_of(block, f"{where}.content[{n}]") for n, block in blocks)
+    return BETWEEN_TEXTS.join(_text_of(block, f"{where}.content[{n}]") for n, block in blocks)
 
 
 def _text_of(block: Block, where: str) -> str:

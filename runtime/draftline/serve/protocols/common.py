@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from draftline.conversation.turns import BETWEEN_TEXTS
 from draftline.engine.results import Chunk, Logprob, Result
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
@@ -15,7 +16,6 @@ _Item = TypeVar("_Item")
 List = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[List[Stop], Field(max_length=limits.STOPS)]
-BETWEEN_BLOCKS = "\n\n"
 
 
 class Strict(BaseModel):
@@ -75,7 +75,7 @@ class Reply(ABC):
         return error.body()
 
 
-def join_parts(content: str | Sequence[Part], where: str, between: str = BETWEEN_BLOCKS) -> str:
+def join_parts(content: str | Sequence[Part], where: str, between: str = BETWEEN_TEXTS) -> str:
     if isinstance(content, str):
         return content
     for index, part in enumerate(content):

@@ -8,11 +8,11 @@ from pydantic import Field
 
 from draftline.api.prompts import EncodedPrompt
 from draftline.conversation.tools import MOST_TOOLS
+from draftline.conversation.turns import BETWEEN_TEXTS
 from draftline.serve import limits
 from draftline.serve.errors import ApiError
 from draftline.serve.model import Ask, ServedModel
 from draftline.serve.protocols.common import (
-    BETWEEN_BLOCKS,
     Json,
     List,
     Open,
@@ -218,7 +218,7 @@ def _answer(items: Sequence[tuple[Item, str]]) -> Json:
             for item, where in items
             if item.type == kind
         )
-        return BETWEEN_BLOCKS.join(filter(None, texts))
+        return BETWEEN_TEXTS.join(filter(None, texts))
 
     calls = [_call(item) for item, _ in items if item.type in _CALLS]
     more = {"reasoning_content": text_of("reasoning"), "tool_calls": calls}
