@@ -12,9 +12,12 @@ import torch
 import transformers
 
 from draftline.bundle.reference import log_softmax, mean_kl
+from draftline.cli.findings import check_references
+from gpu.helpers import GRAPHS, compile_with_rtx
 from heads import published
 from heads.published import BLOCK, BLOCK_TAPS, DRAFT_VOCABULARY, HIDDEN, MASK, RANK
-from heads.test_graphs import draft
+from heads.steering import PROMPT
+from heads.test_graphs import BACKENDS, draft, opened
 from support.bundles import export, open_parts
 from support.tiny import VOCAB_SIZE
 
@@ -65,16 +68,17 @@ def in_full(logits):
     return torch.full((VOCAB_SIZE,), -1e4).index_copy(0, DRAFT_VOCABULARY, logits)
 
 
-def block_head(module, name, first_row, folder, target, **section):
+def block_head(module, name, first_row, folder, target, layers=None, **section):
     """As z-lab and SpecForge have it."""
     section |= {"mask_token_id": MASK, "target_layer_ids": BLOCK_TAPS}
     sizes = {"num_hidden_layers": 2, "num_target_layers": 8, "block_size": BLOCK}
-    config = layer_config("qwen3", dflash_config=section, **sizes)
+    config = layer_config("qwen3", dflash_config=section, **sizes, **layers or {})
     model = randomized(getattr(import_module(module), name)(config))
     model.save_pretrained(folder)
 
     def logits(text, drafts):
         states = model(
+            **specforge_masks(model, len(text) - 1) if layers and "specforge" in module else {},
             position_ids=torch.arange(len(text) - 1 + BLOCK)[None],
             noise_embedding=target.embedding[[text[-1]] + [MASK] * (BLOCK - 1)][None],
             target_hidden=tapped(target, text, [layer + 1 for layer in BLOCK_TAPS]),
@@ -86,6 +90,15 @@ def block_head(module, name, first_row, folder, target, **section):
         return scores[0, 0]
 
     return logits
+
+
+def specforge_masks(model, anchor):
+    """Its trainer makes them, and not its model."""
+    trainer = import_module("specforge.algorithms.common.dflash_family_model")
+    create = trainer.create_dflash_sdpa_mask
+    where = (torch.tensor([[anchor]]), torch.tensor([[True]]), anchor, BLOCK, "cpu")
+    windows = {"full_attention": None, "sliding_attention": model.sliding_window}
+    return {"attention_mask": {kind: create(*where, size) for kind, size in windows.items()}}
 
 
 def specforge_eagle3(folder, target, **settings):
@@ -109,7 +122,7 @@ def specforge_eagle3(folder, target, **settings):
     return logits
 
 
-def speculator(method, folder, target, drafted, **settings):
+def speculator(method, folder, target, drafted, layers=None, **settings):
     speculators = import_module("speculators")
     proposal = import_module("speculators.proposals.greedy").GreedyTokenProposalConfig
     about = speculators.SpeculatorsConfig(
@@ -119,7 +132,7 @@ def speculator(method, folder, target, drafted, **settings):
         verifier=speculators.VerifierConfig(name_or_path=None, architectures=[]),
     )
     kind = speculators.SpeculatorModel.registry[method]
-    layers = layer_config("llama", num_hidden_layers=1 if method == "eagle3" else 2)
+    layers = layer_config("llama", num_hidden_layers=1 if method == "eagle3" else 2, **layers or {})
     size = len(DRAFT_VOCABULARY)
     config = kind.config_class(
         transformer_layer_config=layers, draft_vocab_size=size, speculators_config=about, **settings
@@ -177,8 +190,25 @@ def speculators_block_head(method, first_row, folder, target, **settings):
 
 SPECFORGE = "specforge.modeling.draft"
 NARROW = {"hidden_size": 32, "target_hidden_size": HIDDEN}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 7}
+QWEN_SLIDING = SLIDING | {"use_sliding_window": True}
+Z_LAB = partial(block_head, "dflash.model", "DFlashDraftModel", 1)
+SPECULATORS_DFLASH = partial(speculators_block_head, "dflash", 1)
+SLIDING_CASES = {
+    "dflash, z-lab, sliding": partial(Z_LAB, layers=QWEN_SLIDING),
+    "dflash, z-lab, not causal": partial(Z_LAB, layers=QWEN_SLIDING | {"is_causal": False}),
+    "dflash, speculators, sliding": partial(SPECULATORS_DFLASH, layers=SLIDING),
+    "dflash, speculators, not causal": partial(
+        SPECULATORS_DFLASH, layers=SLIDING, sliding_window_non_causal=True
+    ),
+}
 CASES = {
-    "dflash, z-lab": partial(block_head, "dflash.model", "DFlashDraftModel", 1),
+    **SLIDING_CASES,
+    "dflash, z-lab, all causal": partial(Z_LAB, layers={"is_causal": True}),
+    "dflash, SpecForge, sliding": partial(
+        block_head, f"{SPECFORGE}.dflash", "DFlashDraftModel", 1, layers=QWEN_SLIDING
+    ),
+    "dflash, z-lab": Z_LAB,
     "dflash, SpecForge": partial(block_head, f"{SPECFORGE}.dflash", "DFlashDraftModel", 1),
     "dspark, SpecForge": partial(
         block_head,
@@ -197,7 +227,7 @@ CASES = {
         speculators_eagle3, norm_before_residual=True, norm_before_fc=True
     ),
     "eagle3, speculators, normalized": partial(speculators_eagle3, fc_norm=True, norm_output=True),
-    "dflash, speculators": partial(speculators_block_head, "dflash", 1),
+    "dflash, speculators": SPECULATORS_DFLASH,
     "dspark, speculators": partial(speculators_block_head, "dspark", 0, markov_rank=RANK),
 }
 
@@ -209,7 +239,37 @@ def test_every_proposal_is_the_projects_own(case, sources, tmp_path, proposed):
         tmp_path / "bundle", sources.target, precision="fp32", **{name: str(tmp_path / "head")}
     )
     draft(open_parts(bundle), name, length=4, max_tokens=8)
+    assert_match(proposed, logits_of, 1e-6)
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "stock"])
+@pytest.mark.parametrize("case", SLIDING_CASES)
+def test_sliding_layers_match_on_every_other_graph(case, backend, sources, tmp_path, proposed):
+    logits_of = CASES[case](head := tmp_path / "head", sources.model)
+
+    def bundle(precision, device="cpu"):
+        settings = {"precision": precision, "device": device, "dflash": str(head)}
+        return export(tmp_path / "bundle", sources.target, **settings)
+
+    with opened(bundle, backend) as loaded:
+        assert backend in loaded.backends["dflash"].description
+        for prompt in (PROMPT, PROMPT[:3]):
+            draft(loaded, "dflash", prompt, length=4, max_tokens=8)
+        assert all(finding.passed for finding in check_references(loaded))
+    assert_match(proposed, logits_of, BACKENDS[backend][1])
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_tensorrt_compiles_a_window_that_starts_before_the_block(graph, sources, tmp_path):
+    CASES["dflash, speculators, sliding"](head := tmp_path / "head", sources.model)
+    settings = {"precision": "fp16", "device": "tensorrt", "dflash": str(head)}
+    bundle = export(tmp_path / "bundle", sources.target, **settings)
+    engines = compile_with_rtx(bundle, graph, tmp_path / "engines")
+    assert [engine.role for engine in engines if engine.path.stat().st_size] == ["target", "dflash"]
+
+
+def assert_match(proposed, logits_of, limit):
     assert max(len(drafts) for _, drafts, _, _ in proposed) >= 2
     for text, drafts, logits, _ in proposed:
         expected = np.asarray(logits_of(text, drafts))
-        assert mean_kl(log_softmax(expected[None]), log_softmax(logits[None])) < 1e-6
+        assert mean_kl(log_softmax(expected[None]), log_softmax(logits[None])) < limit

@@ -1,4 +1,4 @@
-"""Attention with no causal mask, for the graphs whose fused operator always applies one.
+"""A block head's attention, for the graphs whose fused operator has a causal mask of its own.
 
 That operator still writes the cache, and these plain ones then read it.
 """
@@ -12,15 +12,16 @@ from draftline_export.lowerings.graph import Graph
 from draftline_export.models.layers import Attention
 
 
-def attend_to_all(
+def attend_in_block(
     graph: Graph,
     attention: Attention,
     queries: ir.Value,
+    positions: ir.Value,
     cache: Sequence[ir.Value],
     span: tuple[int, ir.Value],
     dtype: ir.DataType,
 ) -> ir.Value:
-    """From rotated `queries` [1, rows, features], over the cache's positions in `span`."""
+    """From rotated `queries` [1, rows, features] at `positions`, over the cache's `span`."""
     op, constant = graph.op, graph.constant
     groups, size = attention.kv_heads, attention.head_dim
     first, end = constant([span[0]], np.int32), op("Unsqueeze", span[1], constant([0]))
@@ -31,9 +32,30 @@ def attend_to_all(
     queries = op("Mul", queries, constant(attention.scale, dtype.numpy()))
     queries = op("Reshape", queries, constant([1, groups, -1, size]))
     scores = op("MatMul", queries, op("Transpose", keys, perm=[0, 1, 3, 2]))
+    if attention.window:
+        length = op("Cast", op("Sub", span[1], constant(span[0], np.int32)), to=ir.DataType.INT64)
+        each = op("Expand", op("Transpose", positions), constant([1, attention.heads // groups]))
+        each = op("Reshape", each, constant([-1, 1]))
+        scores = op("Add", scores, _window_bias(graph, attention, each, length, dtype))
     y = op("MatMul", op("Softmax", scores, axis=3), values)
     y = op("Transpose", op("Reshape", y, constant([groups, -1, width])), perm=[1, 0, 2])
     return op("Flatten", y)
+
+
+def _window_bias(
+    graph: Graph, attention: Attention, positions: ir.Value, length: ir.Value, dtype: ir.DataType
+) -> ir.Value:
+    """[rows, length], for rows at `positions` [rows, 1] that end the text."""
+    op, constant = graph.op, graph.constant
+    keys = op("Range", constant(0), length, constant(1))
+    ends = length if attention.window_from_last else op("Add", positions, constant(1))
+    oldest = op("Min", op("Sub", ends, constant(attention.window)), positions)
+    unseen = op("Less", keys, oldest)
+    if attention.causal:
+        unseen = op("Or", unseen, op("Greater", keys, positions))
+    kind = dtype.numpy()
+    hidden = np.finfo(kind).min / 2  # which leaves room to add a score
+    return op("Where", unseen, constant(hidden, kind), constant(0, kind))
 
 
 def rotate(

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from draftline.backends.gpu.format import WINDOW_KEY, cache_names, updated
 from draftline_export.checkpoints.tensors import Matrix
-from draftline_export.lowerings.block_attention import attend_to_all, rotate
+from draftline_export.lowerings.block_attention import attend_in_block, rotate
 from draftline_export.lowerings.gpu_common import HALF, INT32, GpuLowering
 from draftline_export.lowerings.graph import Graph
 from draftline_export.models.layers import Attention
@@ -39,7 +39,7 @@ class _CudaLowering(GpuLowering):
         )
         queries = self._rotate(queries, attention.heads, attention.rope)
         window = -1
-        if attention.window and attention.window < self._max_context:
+        if attention.is_plain and attention.window and attention.window < self._max_context:
             window = attention.window
             graph.metadata[WINDOW_KEY] = str(window)
         shape = (1, attention.kv_heads, "capacity", head_dim)
@@ -59,8 +59,9 @@ class _CudaLowering(GpuLowering):
         )
         for cache, name in zip(caches, cache_names(layer), strict=True):
             graph.output(cache, updated(name), HALF, shape)
-        if not attention.causal:
-            return attend_to_all(graph, attention, queries, caches, (0, self._length), HALF)
+        if not attention.is_plain:
+            span = (0, self._length)
+            return attend_in_block(graph, attention, queries, self._positions, caches, span, HALF)
         return self._reshape(y, -1, attention.heads * head_dim)
 
     @property

@@ -61,10 +61,12 @@ class EagerLowering(Lowering[Floats]):
         keys = _rotate(self.normalize(keys, attention.key_norm), attention.rope)
         keys, values = (np.repeat(x, heads // kv_heads, axis=0) for x in (keys, values))
         scores = queries @ keys.swapaxes(1, 2) * attention.scale
-        visible = np.tri(rows, dtype=bool) & ~np.tri(
-            rows, k=-(attention.window or rows), dtype=bool
-        )
-        weights = softmax(np.where(visible, scores, -np.inf) if attention.causal else scores)
+        places, window = np.arange(rows), attention.window or rows
+        ends = rows - 1 if attention.window_from_last else places
+        visible = places >= np.minimum(ends - window + 1, places)[:, None]
+        if attention.causal:
+            visible &= np.tri(rows, dtype=bool)
+        weights = softmax(np.where(visible, scores, -np.inf))
         y: Floats = (weights @ values).swapaxes(0, 1).reshape(rows, -1)
         return y
 

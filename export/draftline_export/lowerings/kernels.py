@@ -116,6 +116,7 @@ class _KernelLowering(CpuLowering):
     def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
         rope, norms = attention.rope, (attention.query_norm, attention.key_norm)
         cache, place = self._caches.places[layer]
+        from_last = {"window_from_last": 1} if attention.window_from_last else {}
         return self._op(
             "draftline::Attention" if attention.causal else "draftline::BlockAttention",
             qkv,
@@ -129,6 +130,7 @@ class _KernelLowering(CpuLowering):
             layer=place,
             heads=attention.heads,
             scale=attention.scale,
+            **from_last,
         )
 
     def gate(self, x: ir.Value, gates: ir.Value, kind: Gate) -> ir.Value:

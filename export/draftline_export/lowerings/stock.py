@@ -8,7 +8,7 @@ import onnx_ir as ir
 from draftline.bundle.kernel_format import UNEVEN_LEVELS
 from draftline.bundle.stock_format import blank_positions
 from draftline_export.checkpoints.tensors import Matrix
-from draftline_export.lowerings.block_attention import attend_to_all, rotate
+from draftline_export.lowerings.block_attention import attend_in_block, rotate
 from draftline_export.lowerings.cpu_common import CpuLowering
 from draftline_export.lowerings.graph import Graph, Operand
 from draftline_export.models.layers import Activation, Attention, Norm
@@ -106,12 +106,13 @@ class _StockLowering(CpuLowering):
         )
         graph.output(keys, f"present_keys.{layer}", FLOAT, shape)
         graph.output(values, f"present_values.{layer}", FLOAT, shape)
-        if attention.causal:
+        if attention.is_plain:
             return graph.op("Squeeze", y, batch_axis)
         queries = self.columns(qkv, 0, attention.heads * attention.head_dim)
         queries = rotate(graph, queries, attention.heads, self._positions, tables)
         span = (self._blanks, self._length)
-        return attend_to_all(graph, attention, queries, (keys, values), span, FLOAT)
+        cache = (keys, values)
+        return attend_in_block(graph, attention, queries, self._positions, cache, span, FLOAT)
 
     def _bias(self, window: int | None) -> ir.Value | None:
         """Hides the blank positions, and those before the window. The operator's own

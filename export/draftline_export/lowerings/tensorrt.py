@@ -6,7 +6,7 @@ from draftline.backends.gpu.format import FUSED, PORTABLE, cache_capacity, cache
 from draftline_export.checkpoints.tensors import Matrix
 from draftline_export.lowerings.gpu_common import FLOAT, HALF, GpuLowering
 from draftline_export.lowerings.graph import Graph
-from draftline_export.lowerings.tree_masks import TreeMasks
+from draftline_export.lowerings.tree_masks import Sight, TreeMasks
 from draftline_export.models.layers import Attention
 from draftline_export.models.network import Network
 from draftline_export.models.rope import Rope
@@ -20,16 +20,16 @@ _TO_THE_END = 2**31 - 1
 def build_tensorrt_graphs(model: Network, weights: Weights, max_context: int) -> dict[str, Graph]:
     oldest = 21 if weights.precision == "int4" else 20  # ONNX gained int4 in 21
     return {
-        PORTABLE: _PortableLowering(Graph({"": oldest}), model, weights, max_context).lower(model),
-        FUSED: _FusedLowering(Graph({"": 24}), model, weights, max_context).lower(model),
+        PORTABLE: _PortableLowering(Graph({"": oldest}), weights, max_context).lower(model),
+        FUSED: _FusedLowering(Graph({"": 24}), weights, max_context).lower(model),
     }
 
 
 class _TensorRtLowering(GpuLowering):
-    def __init__(self, graph: Graph, model: Network, weights: Weights, max_context: int) -> None:
+    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
-        self._tree = TreeMasks(graph, all(each.causal for each in model.attentions.values()))
-        self._masks: dict[int | None, ir.Value] = {}
+        self._tree = TreeMasks(graph)
+        self._masks: dict[Sight, ir.Value] = {}
         self._angles: dict[Rope, list[ir.Value]] = {}
 
     @property
@@ -81,8 +81,8 @@ class _PortableLowering(_TensorRtLowering):
     A cache is [positions, heads, head_dim], so any number of its first positions is contiguous.
     """
 
-    def __init__(self, graph: Graph, model: Network, weights: Weights, max_context: int) -> None:
-        super().__init__(graph, model, weights, max_context)
+    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
+        super().__init__(graph, weights, max_context)
         self._new_rows: list[ir.Value] = []
 
     def lower(self, model: Network) -> Graph:
@@ -122,11 +122,11 @@ class _PortableLowering(_TensorRtLowering):
         return self._reshape(y, -1, attention.heads * head_dim)
 
     def _mask(self, attention: Attention) -> ir.Value:
-        if attention.window not in self._masks:
-            copies = [self._tree.beside_cache(attention.window)]
+        if (sight := Sight.of(attention)) not in self._masks:
+            copies = [self._tree.beside_cache(sight)]
             copies *= attention.heads // attention.kv_heads
-            self._masks[attention.window] = self._op("Concat", *copies, axis=0)
-        return self._masks[attention.window]
+            self._masks[sight] = self._op("Concat", *copies, axis=0)
+        return self._masks[sight]
 
     def _rotate(self, x: ir.Value, attention: Attention) -> ir.Value:
         op, x = self._op, self._cast(x, FLOAT)
@@ -174,15 +174,15 @@ class _FusedLowering(_TensorRtLowering):
         # The mask is explicit: TensorRT drops nonpad_kv_seqlen, and misaligns is_causal.
         # Its own scale would be applied to the keys too, which rewrites the cache on each pass.
         queries = self._scaled(queries, attention)
-        y = op("Attention", queries, *caches, self._mask(attention.window), scale=1.0)
+        y = op("Attention", queries, *caches, self._mask(attention), scale=1.0)
         y = op("Transpose", y, perm=[0, 2, 1, 3])
         return self._reshape(y, -1, attention.heads * attention.head_dim)
 
-    def _mask(self, window: int | None) -> ir.Value:
-        if window not in self._masks:
-            mask = self._tree.inside_cache(window)
-            self._masks[window] = self._op("Unsqueeze", mask, self._ints(0, 1))
-        return self._masks[window]
+    def _mask(self, attention: Attention) -> ir.Value:
+        if (sight := Sight.of(attention)) not in self._masks:
+            mask = self._tree.inside_cache(sight)
+            self._masks[sight] = self._op("Unsqueeze", mask, self._ints(0, 1))
+        return self._masks[sight]
 
     def _rotate(self, x: ir.Value, rope: Rope | None) -> ir.Value:
         if rope is None:

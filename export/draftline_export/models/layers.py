@@ -54,14 +54,21 @@ class Attention:
     rope: Rope | None
     """It turns a head's first 2 * len(rope.frequencies) values, and leaves the rest."""
     window: int | None = None
-    """How many positions a token sees, itself included."""
+    """How many positions a token sees, up to and including its own."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     causal: bool = True
-    """Otherwise a pass is one chain, and each of its rows sees them all."""
+    """Otherwise a pass is one chain, and each of its rows sees to its end."""
+    window_from_last: bool = False
+    """A pass is one chain, and each row's window starts where the last row's does, or at itself."""
     queries: QueryAngles | None = None
     shares: int | None = None
     """The earlier layer that is given the same keys and values, so one cache can serve both."""
+
+    @property
+    def is_plain(self) -> bool:
+        """What a row sees doesn't depend on the rows after it, as fused operators assume."""
+        return self.causal and not self.window_from_last
 
     @property
     def feature(self) -> str | None:

@@ -116,6 +116,7 @@ class Attention:
     window: int = 0
     sees_all: bool = False
     cache: int = 0
+    window_from_last: bool = False
 
     @property
     def epsilon(self) -> float:

@@ -213,6 +213,7 @@ class _Reader:
             window=node.attributes["window"],
             sees_all=node.operator == "draftline::BlockAttention",
             cache=cache,
+            window_from_last=bool(node.attributes.get("window_from_last")),
         )
 
     def _vector(self, node: Node, index: int) -> Floats | None:

@@ -164,6 +164,10 @@ INLINE void weigh_span(const Attention *a, const uint16_t *values, Query *querie
 
 INLINE int64_t last_seen(const Attention *a, int64_t row) { return a->sees_all ? a->rows - 1 : row; }
 
+INLINE int64_t first_seen(const Attention *a, int64_t position) {
+    return MIN(window_start(a, a->window_from_last ? a->past + a->rows : position + 1), position);
+}
+
 INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_head, int64_t first, const int count,
                         float *scratch) {
     const int64_t dim = a->head_dim, group = a->heads / a->kv_heads;
@@ -182,7 +186,7 @@ INLINE void attend_tile(const Attention *a, const int32_t *depths, int64_t kv_he
     Query queries[QUERY_TILE];
     for (int q = 0; q < count; q++) {
         const int64_t row = (first + q) / group, head = kv_head * group + (first + q) % group;
-        const int64_t last = last_seen(a, row), length = a->past + depths[last] + 1, start = window_start(a, length);
+        const int64_t last = last_seen(a, row), length = a->past + depths[last] + 1, start = first_seen(a, a->past + depths[row]);
         int32_t *path = paths + q * a->rows;
         float *weights = score_at(scores, q, 0);
         for (int32_t node = last; node >= 0; node = a->parents[node]) path[depths[node]] = node;

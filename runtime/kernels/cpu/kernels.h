@@ -129,9 +129,10 @@ typedef struct {
     int64_t heads, kv_heads, head_dim, rows, past;
     int64_t cache_pages, own_pages; /* in the whole cache, and in `pages` */
     int64_t frequencies; /* the width of cos and sin, which turn twice as many values of a head */
-    int64_t window;      /* the positions that a row sees, itself included; 0 for all */
-    bool sees_all;       /* the rows are one chain, and each sees all of it */
+    int64_t window;      /* the positions that a row sees, up to its own; 0 for all */
+    bool sees_all;       /* the rows are one chain, and each sees to its end */
     bool query_angles;   /* cos and sin have two rows for each position: the keys', and then the queries' */
+    bool window_from_last; /* the rows are one chain, and each one's window starts where the last's does, or at itself */
     float scale, epsilon;
     const float *qkv, *cos, *sin, *query_norm, *key_norm;
     const int32_t *parents; /* an earlier row, or -1 */

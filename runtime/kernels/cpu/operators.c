@@ -106,6 +106,9 @@ static void *read_attention_attributes(const void *info, Kernel *k) {
     TRY(ort.KernelInfoGetAttribute_int64(info, "heads", &k->heads));
     TRY(ort.KernelInfoGetAttribute_int64(info, "window", &k->window));
     REQUIRE(k->window >= 0, "window can't be negative");
+    int64_t from_last = 0;
+    ort.ReleaseStatus(ort.KernelInfoGetAttribute_int64(info, "window_from_last", &from_last));
+    k->window_from_last = from_last;
     TRY(ort.KernelInfoGetAttribute_float(info, "epsilon", &k->epsilon));
     return ort.KernelInfoGetAttribute_float(info, "scale", &k->scale);
 }
@@ -165,7 +168,7 @@ static void *compute_attention(void *kernel, void *context) {
     Attention common = {
         .heads = k->heads, .kv_heads = kv_heads, .head_dim = dim, .cache_pages = capacity / PAGE, .rows = rows,
         .frequencies = frequencies, .query_angles = query_angles, .window = k->window, .sees_all = k->sees_all,
-        .scale = k->scale, .epsilon = k->epsilon,
+        .window_from_last = k->window_from_last, .scale = k->scale, .epsilon = k->epsilon,
         .qkv = qkv.data, .cos = cos.data, .sin = sin.data, .query_norm = query_norm.data, .key_norm = key_norm.data,
         .keys = (uint16_t *)keys.data + layer, .values = (uint16_t *)values.data + layer};
     TRY(create_output(context, rows, k->heads * dim, &common.y));

@@ -61,7 +61,7 @@ typedef struct {
     MatrixShape shape;
     int64_t threads, layer, heads, window, groups, experts, kind, width;
     int64_t state_at, log_at, key_heads, key_dim, value_dim;
-    bool sees_all;
+    bool sees_all, window_from_last;
     float epsilon, scale;
 } Kernel;
 

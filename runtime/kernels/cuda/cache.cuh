@@ -11,9 +11,10 @@ struct Heads {
     float scale, epsilon;
     int heads, kv_heads, dim, cache_pages;
     int frequencies; /* the width of cos and sin, which turn twice as many values of a head */
-    int window;      /* the positions that a row sees, itself included; 0 for all */
-    int sees_all;    /* the rows are one chain, and each sees all of it */
+    int window;      /* the positions that a row sees, up to its own; 0 for all */
+    int sees_all;    /* the rows are one chain, and each sees to its end */
     int query_angles; /* cos and sin have two rows for each position: the keys', and then the queries' */
+    int window_from_last; /* the rows are one chain, and each one's window starts where the last's does, or at itself */
 };
 
 INLINE int64 page_start(const Heads &h, int kv_head, int page) {

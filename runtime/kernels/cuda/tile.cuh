@@ -96,5 +96,7 @@ INLINE Sight trace_path(const Tile &tile, int row, uint8 *path) {
         depth += __popc(seen);
     }
     const int length = tile.h.sees_all ? tile.end_slot : tile.past + depth;
-    return {tile.past, window_start(tile.h, length), length, path};
+    const int position = tile.past + (tile.h.sees_all ? row - tile.segment.first_row : depth - 1);
+    const int start = window_start(tile.h, tile.h.window_from_last ? tile.past + tile.segment.rows : position + 1);
+    return {tile.past, tile.h.window_from_last ? least(start, position) : start, length, path};
 }

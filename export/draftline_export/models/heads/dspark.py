@@ -1,7 +1,7 @@
 """DSpark and DFlash: a few layers that draft a whole block in one pass.
 
 Every layer makes its keys and values for the text from the target's states. The block is the last
-token and then mask tokens, and sees the text and all of itself.
+token and then mask tokens, and sees the text and all of itself, unless its layer slides.
 """
 
 from dataclasses import dataclass, replace
@@ -100,11 +100,11 @@ def describe_block_head(setting: Setting) -> BlockHead:
         raise config.error("this is neither DSpark nor DFlash: 'mask_token_id' is missing")
     if not is_from_speculators(config):  # whose layers are Qwen3's, whatever they are called
         config.expect("model_type", "qwen3")
+    elif config.has("layer_types"):  # a Llama's config has no such switch
+        config = config.with_defaults({"use_sliding_window": True})
     family = Qwen3(config, setting.context)
     family.check()
     blocks = [family.block(i, f"layers.{i}") for i in range(family.layers)]
-    if any(block.self_attention.attention.window for block in blocks):
-        raise config.error("a block head with sliding layers is not supported")
     size, mask = config.size("block_size"), config.get("mask_token_id", int)
     depth = size if _first_row_predicts(config) else size - 1
     if depth < 1:
@@ -129,7 +129,7 @@ def describe_block_head(setting: Setting) -> BlockHead:
         embedding=setting.embedding("embed_tokens"),
         projection=matrix("fc", hidden, len(taps) * hidden, sensitive=True),
         hidden_norm=family.norm("hidden_norm"),
-        blocks=tuple(map(_seeing_all, blocks)),
+        blocks=tuple(_masked(block, config) for block in blocks),
         final_norm=family.norm("norm"),
         confidence=own_share,
         head=setting.output("lm_head"),
@@ -149,9 +149,23 @@ def _first_row_predicts(config: Config) -> bool:
     return config.get("projector_type", str, "") == "dspark" or not config.has("dflash_config")
 
 
-def _seeing_all(block: Block) -> Block:
-    mixer = block.self_attention
-    return replace(block, mixer=replace(mixer, attention=replace(mixer.attention, causal=False)))
+def _masked(block: Block, config: Config) -> Block:
+    """In every project, a sliding layer is causal within the block by default."""
+    mixer, size = block.self_attention, config.size("block_size")
+    window = mixer.attention.window
+    if is_from_speculators(config):
+        # Every row sees the same `window` positions before the block.
+        attention = replace(
+            mixer.attention,
+            causal=bool(window) and not config.get("sliding_window_non_causal", bool, False),
+            window=window and window + size,
+            window_from_last=bool(window),
+        )
+    else:
+        attention = replace(mixer.attention, causal=config.get("is_causal", bool, bool(window)))
+        if window and window < size and not attention.causal:
+            raise config.error("without is_causal, sliding_window must be at least block_size")
+    return replace(block, mixer=replace(mixer, attention=attention))
 
 
 def _confidence_shares(setting: Setting, rank: int) -> tuple[Matrix | None, Matrix | None]:

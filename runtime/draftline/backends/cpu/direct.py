@@ -131,7 +131,8 @@ class _Run:
         call = structures.Attention(
             *(step.heads, cache.kv_heads, cache.head_dim, rows, 0, len(pages), len(pages)),
             *(rotation.frequencies if rotation else 0, step.window, step.sees_all),
-            *(bool(rotation and rotation.query_angles), step.scale, step.epsilon),
+            *(bool(rotation and rotation.query_angles), step.window_from_last),
+            *(step.scale, step.epsilon),
             *self._addresses(*inputs, parents, pages, keys, values, step.y),
         )
         _check(self._library.c.draftline_attention(ctypes.byref(call)))

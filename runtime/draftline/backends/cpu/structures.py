@@ -26,7 +26,7 @@ class Attention(ctypes.Structure):
     _fields_ = (
         *fields(c_int64, "heads kv_heads head_dim rows past cache_pages own_pages"),
         *fields(c_int64, "frequencies window"),
-        *fields(c_bool, "sees_all query_angles"),
+        *fields(c_bool, "sees_all query_angles window_from_last"),
         *fields(c_float, "scale epsilon"),
         *fields(c_uint64, "qkv cos sin query_norm key_norm parents pages keys values y"),
     )

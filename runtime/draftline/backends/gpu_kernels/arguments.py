@@ -56,7 +56,8 @@ class Heads(ctypes.Structure):
     _fields_ = (
         *fields(c_uint64, "keys values cos sin query_norm key_norm"),
         *fields(c_float, "scale epsilon"),
-        *fields(c_int32, "heads kv_heads dim cache_pages frequencies window sees_all query_angles"),
+        *fields(c_int32, "heads kv_heads dim cache_pages frequencies"),
+        *fields(c_int32, "window sees_all query_angles window_from_last"),
     )
 
 

@@ -277,6 +277,7 @@ class Launches:
     def _heads(self, step: Attention) -> arguments.Heads:
         heads = self._buffers.cache(step.cache, step.layer)
         heads.heads, heads.window, heads.sees_all = step.heads, step.window, step.sees_all
+        heads.window_from_last = step.window_from_last
         heads.scale, heads.epsilon = step.scale, step.epsilon
         heads.query_norm = self._weights.vector(step.query_norm)
         heads.key_norm = self._weights.vector(step.key_norm)
