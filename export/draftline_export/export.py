@@ -8,12 +8,13 @@ from pathlib import Path
 from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
-from draftline.bundle.folder import describe_file
+from draftline.bundle.checksums import describe_file
 from draftline.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest, ModelInfo
 from draftline.errors import ExportError
 from draftline.inputs.validation import check_integer
 from draftline.system.machine import usable_cores
 from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.generation import read_generation
 from draftline_export.checkpoints.merging import with_adapter
 from draftline_export.checkpoints.shards import list_shards
 from draftline_export.checkpoints.sources import Source
@@ -62,6 +63,7 @@ def _export(recipe: Recipe, output: Path, progress: Progress, threads: int) -> M
             f"max_context {context} is above the target's {target.max_positions} positions; "
             "lower it"
         )
+    generation = read_generation(target.job.source, target.vocab_size)
     head_target = Target(target.job, recipe.max_draft)
     heads = _choose_heads(recipe, head_target)
     with staged_folder(output) as folder:
@@ -101,6 +103,7 @@ def _export(recipe: Recipe, output: Path, progress: Progress, threads: int) -> M
             models=models,
             files=files,
             draft_text=draft_text,
+            generation=generation,
         )
         (folder / MANIFEST_NAME).write_text(manifest.to_json())
     return manifest

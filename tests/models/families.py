@@ -181,6 +181,19 @@ ONLY_ON_KERNELS = {
 WITHOUT_STOCK_GRAPH |= ONLY_ON_KERNELS
 EVERY_FAMILY = FAMILIES | WITHOUT_STOCK_GRAPH
 ON_GPU_GRAPHS = [name for name in EVERY_FAMILY if name not in ONLY_ON_KERNELS]
+VISION = {
+    "qwen3.5": ("qwen3_5", {"depth": 1, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 64}),
+    "gemma4": ("gemma4", {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}),
+    "ministral3": (
+        "mistral3",
+        {
+            "num_hidden_layers": 1,
+            "hidden_size": 16,
+            "num_attention_heads": 1,
+            "model_type": "pixtral",
+        },
+    ),
+}
 
 
 def write_family(folder, name, **overrides):
@@ -221,6 +234,13 @@ def gemma_with_vision():
         "mm_tokens_per_image": 4,
         "tie_word_embeddings": True,
     }
+
+
+def with_vision(name):
+    """Overrides for `write_checkpoint`, for one of `VISION`."""
+    text, (family, vision) = json.loads(json.dumps([LLAMA | EVERY_FAMILY[name], VISION[name]]))
+    text["model_type"] = text.pop("family")
+    return {"family": family, "text_config": text, "vision_config": vision}
 
 
 def bundle_logits(bundle, tokens=TOKENS, first=0):

@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 
 import draftline
 from draftline.errors import ExportError
+from draftline_export.checkpoints import stored
 from draftline_export.models.source_model import load_source_model
-from models.families import TOKENS, assert_close, bundle_logits, edit_tensors
+from models.families import TOKENS, assert_close, bundle_logits, edit_tensors, write_family
 from support.bundles import export
 from support.tiny import VOCAB_SIZE, edit_json, transformers_logits, write_checkpoint
 
@@ -189,3 +190,12 @@ def test_only_a_large_draft_gets_a_warning(tiny_target, tiny_draft, tmp_path, ca
     assert "draft" not in caplog.text
     export(tmp_path / "bundle", tiny_target, tiny_draft)
     assert "the draft's weights are 100% of the target's" in caplog.text
+
+
+@pytest.mark.parametrize("experts", [4, 32])
+def test_a_files_header_is_parsed_once_however_many_tensors_it_has(experts, tmp_path, monkeypatch):
+    source = write_family(tmp_path / "source", "qwen3-moe", num_experts=experts)
+    opened, safe_open = [], stored.safe_open
+    monkeypatch.setattr(stored, "safe_open", lambda *a: opened.append(a[0]) or safe_open(*a))
+    export(tmp_path / "bundle", source)
+    assert opened == [source / "model.safetensors"]

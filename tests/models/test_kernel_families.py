@@ -1,7 +1,6 @@
 """The families that have no graph on stock operators: experts, recurrent layers, shared caches."""
 
 import shutil
-from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -19,10 +18,18 @@ from draftline_export.lowerings.eager import EagerLowering
 from draftline_export.models.families import describe
 from draftline_export.models.source_model import load_source_model
 from heads.steering import trees
-from models.families import TOKENS, WITHOUT_STOCK_GRAPH, assert_close, bundle_logits, edit_tensors
+from models.families import (
+    TOKENS,
+    VISION,
+    WITHOUT_STOCK_GRAPH,
+    assert_close,
+    bundle_logits,
+    edit_tensors,
+    with_vision,
+)
 from models.test_families import PROMPTS, speculative_ids
 from support.bundles import export, open_parts
-from support.tiny import LLAMA, edit_json, transformers_logits, write_checkpoint
+from support.tiny import edit_json, transformers_logits, write_checkpoint
 
 WEIGHTS = "model.safetensors"
 each_family = pytest.mark.parametrize("name", WITHOUT_STOCK_GRAPH)
@@ -72,26 +79,9 @@ def test_quantized_weights_stay_close_and_exact_in_chains_trees_and_batches(
     assert [result.token_ids for result in together] == [*plain, *plain]
 
 
-VISION = {
-    "qwen3.5": ("qwen3_5", {"depth": 1, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 64}),
-    "gemma4": ("gemma4", {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}),
-    "ministral3": (
-        "mistral3",
-        {
-            "num_hidden_layers": 1,
-            "hidden_size": 16,
-            "num_attention_heads": 1,
-            "model_type": "pixtral",
-        },
-    ),
-}
-
-
 @pytest.mark.parametrize("name", VISION)
 def test_a_multimodal_checkpoint_gives_its_text_model(name, tmp_path):
-    text, (family, vision) = deepcopy(LLAMA | WITHOUT_STOCK_GRAPH[name]), VISION[name]
-    text["model_type"] = text.pop("family")
-    source = write_checkpoint(tmp_path, family=family, text_config=text, vision_config=vision)
+    source = write_checkpoint(tmp_path, **with_vision(name))
     assert_close(described_logits(source), load_source_model(str(source), None)(TOKENS))
 
 

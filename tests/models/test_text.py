@@ -240,11 +240,11 @@ def test_a_token_that_is_only_in_added_tokens_json(tmp_path):
 
 
 def test_generation_settings_that_are_not_applied_are_named(checkpoint, tmp_path, caplog):
-    edit_json(
-        checkpoint / "generation_config.json", suppress_tokens=[5], stop_strings=["a"], num_beams=1
-    )
+    edit_json(checkpoint / "generation_config.json", no_repeat_ngram_size=2, num_beams=1)
+    edit_json(checkpoint / "tokenizer_config.json", split_special_tokens=True)
     export(tmp_path / "bundle", checkpoint)
-    assert "stop_strings, suppress_tokens," in caplog.text and "num_beams" not in caplog.text
+    assert "no_repeat_ngram_size," in caplog.text and "split_special_tokens," in caplog.text
+    assert "num_beams" not in caplog.text
 
 
 def test_a_tool_use_template_is_kept_for_tools(checkpoint, tmp_path):

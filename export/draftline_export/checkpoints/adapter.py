@@ -1,5 +1,6 @@
 """A PEFT LoRA adapter, and what it does to each tensor of its base."""
 
+import logging
 import re
 from collections.abc import Callable
 
@@ -20,8 +21,15 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.(lora_.+|weight|bias)")
 # PEFT saves a resized table under these names as well as its own.
 _COPY = re.compile(r"\.(modules_to_save|original_module)\b")
+# Only the text model is exported, and no text passes through these.
+_TOWER = re.compile(
+    r"(model\.)?(visual|vision_(tower|model)|audio_tower|embed_(vision|audio)|multi_modal_projector)"
+    r"(\..*)?"
+)
 _FACTORS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
 _MAGNITUDE, _BIAS = "lora_magnitude_vector", "lora_B.bias"
+
+logger = logging.getLogger("draftline")
 
 
 def is_adapter(source: Source) -> bool:
@@ -50,8 +58,17 @@ class Adapter:
             if (plain := _COPY.sub("", name)) != name and plain in shapes:
                 continue
             module, part = found.groups() if (found := _NAME.fullmatch(name)) else (name, "")
+            if _TOWER.fullmatch(module):
+                continue
             self._unused[text_name(module), part] = Tensor(name, shape)
             self._modules[text_name(module)] = module
+        if not self._modules:
+            logger.warning(
+                "%s changes nothing in the text model, which alone is exported", source.name
+            )
+        self._patterns = {
+            key: _compiled(config.section(key)) for key in ("rank_pattern", "alpha_pattern")
+        }
 
     def changes(self, name: str) -> bool:
         return text_name(name).rpartition(".")[0] in self._modules
@@ -104,11 +121,17 @@ class Adapter:
         return float(alpha / (rank**0.5 if is_stabilized else rank))
 
     def _setting(self, module: str, key: str, overrides: str) -> float:
-        patterns = self.config.section(overrides)
-        for pattern in patterns.values:
-            try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", self._modules[module]):
-                    return patterns.positive(pattern)
-            except re.error as error:
-                raise patterns.error(f"'{pattern}' is not a pattern ({error})") from error
+        for pattern, value in self._patterns[overrides].items():
+            if pattern.fullmatch(self._modules[module]):
+                return value
         return self.config.positive(key, 8.0)
+
+
+def _compiled(patterns: Config) -> dict[re.Pattern[str], float]:
+    compiled = {}
+    for pattern in patterns.values:
+        try:
+            compiled[re.compile(rf"(.*\.)?({pattern})")] = patterns.positive(pattern)
+        except re.error as error:
+            raise patterns.error(f"'{pattern}' is not a pattern ({error})") from error
+    return compiled

@@ -3,21 +3,19 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from draftline.arrays import Floats, Ids
 from draftline.errors import ExportError
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.float8 import FLOAT8, SCALE_SUFFIX, read_float8, scales_of
+from draftline_export.checkpoints.float8 import SCALE_SUFFIX, scales_of
 from draftline_export.checkpoints.shards import fetch_shards, read_index
 from draftline_export.checkpoints.sources import Source
+from draftline_export.checkpoints.stored import FLOAT8, Stored, list_tensors
 from draftline_export.checkpoints.tensors import Derived, Fused, Matrix, Tensor
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -27,13 +25,6 @@ _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _LAYER_TENSOR = re.compile(r"model\.layers\.\d+\..*")
 NEVER_READ = rf".*(rotary_emb.*|{SCALE_SUFFIX}|activation_scale)"
 """Tables that are computed, and the scales that go with a tensor in float8."""
-
-
-class _Stored(NamedTuple):
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 class TensorReader(ABC):
@@ -73,14 +64,12 @@ class Checkpoint(TensorReader):
         """`only` are safetensors files to read in place of the source's usual ones."""
         self._source = source
         index, paths = ({}, only) if only else (read_index(source), fetch_shards(source))
-        self._stored: dict[str, _Stored] = {}
-        for path in paths:
-            with _open(path) as file:
-                for name in list(file.keys()):
-                    if not index or index.get(name) == path.name:
-                        header = file.get_slice(name)
-                        stored = _Stored(path, name, tuple(header.get_shape()), header.get_dtype())
-                        self._stored[text_name(name)] = stored
+        self._stored = {
+            text_name(stored.name): stored
+            for path in paths
+            for stored in list_tensors(path)
+            if not index or index.get(stored.name) == path.name
+        }
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -95,8 +84,7 @@ class Checkpoint(TensorReader):
             raise ExportError(
                 f"{self._source.name} is in FP8, which can't take an adapter; use its bfloat16 twin"
             )
-        with _open(self._stored[name].path) as file:
-            return np.asarray(file.get_tensor(self.stored_name(name)))
+        return self._stored[name].whole()
 
     def as_stored(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
         """What reading them reads."""
@@ -136,10 +124,9 @@ class Checkpoint(TensorReader):
         stored = self._stored[name]
         if stored.dtype not in ("I32", "I64") or len(stored.shape) != 1:
             raise ExportError(f"{self._source.name}: '{name}' must be a list of integers")
-        with _open(stored.path) as file:
-            return np.array(file.get_tensor(stored.name), np.intp)
+        return stored.whole().astype(np.intp)
 
-    def locate(self, tensor: Tensor) -> _Stored:
+    def locate(self, tensor: Tensor) -> Stored:
         stored = self._stored.get(tensor.name) or self._stored.get(tensor.alias or "")
         if stored is None:
             raise ExportError(f"{self._source.name} has no tensor '{tensor.name}'")
@@ -164,28 +151,17 @@ class Checkpoint(TensorReader):
                 piece *= part.scale
                 yield piece.reshape(-1, part.shape[-1]) if isinstance(part, Fused) else piece
 
-    def _read_rows(self, stored: _Stored, first: int, end: int) -> Floats:
-        if stored.dtype == FLOAT8:
-            config = Config(
-                self._source.read_json("config.json"), f"{self._source.name}, config.json"
-            )
-            scales = self.raw(text_name(stored.name) + SCALE_SUFFIX).astype(np.float32)
-            values = read_float8(stored.path, stored.name, first, end)
-            return values * scales_of(config, scales, stored.shape, first, end)
-        # Opened for each piece, because mapped pages count as this process's memory.
-        with _open(stored.path) as file:
-            piece: Floats = file.get_slice(stored.name)[first:end].astype(np.float32)
-        return piece
+    def _read_rows(self, stored: Stored, first: int, end: int) -> Floats:
+        values = stored.rows(first, end).astype(np.float32, copy=False)
+        if stored.dtype != FLOAT8:
+            return values
+        scales = self.raw(text_name(stored.name) + SCALE_SUFFIX).astype(np.float32)
+        return values * scales_of(self._config, scales, stored.shape, first, end)
+
+    @cached_property
+    def _config(self) -> Config:
+        return Config(self._source.read_json("config.json"), f"{self._source.name}, config.json")
 
 
 def text_name(name: str) -> str:
     return _TEXT_PREFIX.sub("", name)
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except SafetensorError as error:
-        raise ExportError(f"can't read {path}: {error}; download it again") from error

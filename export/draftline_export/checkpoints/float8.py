@@ -1,35 +1,16 @@
-"""Reads weights in eight-bit floats, which safetensors doesn't hand to numpy."""
+"""The scales that go with weights in eight-bit floats."""
 
-import json
-from math import prod
-from pathlib import Path
-
-import ml_dtypes
 import numpy as np
 
 from draftline.arrays import Floats
 from draftline_export.checkpoints.config import Config
 
-FLOAT8 = "F8_E4M3"
 SCALE_SUFFIX = "_scale_inv"
 """Despite its name, the weights are multiplied by that tensor."""
-_LENGTH_BYTES = 8
 
 
 def is_float8(config: Config) -> bool:
     return config.section("quantization_config").values.get("quant_method") == "fp8"
-
-
-def read_float8(path: Path, name: str, first: int, end: int) -> Floats:
-    """A range of the first axis, unscaled."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))[name]
-        inner = entry["shape"][1:]
-        offset = entry["data_offsets"][0] + first * prod(inner)
-        values = np.fromfile(
-            file, ml_dtypes.float8_e4m3fn, (end - first) * prod(inner), offset=offset
-        )
-    return values.astype(np.float32).reshape(-1, *inner)
 
 
 def scales_of(

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import shutil
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,8 +15,9 @@ from draftline.errors import ExportError
 from draftline.system.machine import user_cache
 from draftline_export.checkpoints.adapter import Adapter, is_adapter
 from draftline_export.checkpoints.checkpoint import Checkpoint
+from draftline_export.checkpoints.merged_text import merged_text_files
 from draftline_export.checkpoints.shards import INDEX, fetch_shards
-from draftline_export.checkpoints.sources import ADAPTER_CONFIG, SMALL_FILES, Source
+from draftline_export.checkpoints.sources import ADAPTER_CONFIG, Source
 from draftline_export.checkpoints.tensors import Tensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -44,24 +44,20 @@ def _with_own_base(adapter: Adapter) -> tuple[Source, Adapter]:
 
 
 def _merged(base: Source, adapter: Adapter) -> Source:
-    small = {
-        name: source.folder / name
-        for source in (base, adapter.source)  # a fine-tune's own tokenizer and template win
-        for name in SMALL_FILES
-        if (source.folder / name).is_file() and name != INDEX
-    } | {"config.json": base.require("config.json")}
-    inputs = [*fetch_shards(base), adapter.file, *small.values()]
+    text_files = merged_text_files(base, adapter.source)
+    settings = [base.require("config.json"), adapter.source.require(ADAPTER_CONFIG)]
+    inputs = [*fetch_shards(base), adapter.file, *settings]
     states = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
-    digest = hashlib.sha256(ascii(states).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(ascii((states, text_files)).encode()).hexdigest()[:16]
     folder = user_cache() / "merged" / digest / Path(adapter.source.name).name
     if not folder.is_dir():
         logger.warning("merging %s and %s into %s", base.name, adapter.source.name, folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent) as scratch:
             staging = Path(scratch, "checkpoint")
-            for name in small.keys() - {ADAPTER_CONFIG}:
+            for name, content in text_files.items():
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(small[name], staging / name)
+                (staging / name).write_bytes(content)
             _write_weights(base, adapter, staging)
             staging.rename(folder)
     return Source(str(folder))

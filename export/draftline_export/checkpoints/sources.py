@@ -2,22 +2,22 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from glob import escape
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 
 from draftline.errors import ExportError
 from draftline.inputs.user_files import read_text
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER = "tokenizer.json"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -32,10 +32,18 @@ _REMEDIES = {
     "config.json": "give the folder that transformers' save_pretrained wrote",
     ADAPTER_CONFIG: "give the folder that PEFT's save_pretrained wrote",
     ADAPTER_WEIGHTS: "a pickled .bin file is never loaded; save the adapter again with PEFT",
-    "tokenizer.json": "write it with transformers' AutoTokenizer and save_pretrained",
+    TOKENIZER: "write it with transformers' AutoTokenizer and save_pretrained",
     "model.safetensors": "weights in other formats, such as pickled .bin files, are never "
     "loaded; convert them to safetensors",
 }
+
+
+class UnavailableError(ExportError):
+    """A file of the checkpoint `source` can't be had."""
+
+    def __init__(self, message: str, source: str) -> None:
+        super().__init__(message)
+        self.source = source
 
 
 class Source:
@@ -54,8 +62,7 @@ class Source:
         elif name.startswith((".", "/", "~")) or name.count("/") > 1 or self.folder.exists():
             raise ExportError(f"{name} is not a folder; give a checkpoint's folder or its Hub id")
         else:
-            self._download(SMALL_FILES)
-            self.revision = self.folder.name  # the commit
+            self._download_small_files()
 
     def download_bytes(self, files: list[str]) -> int:
         """What `fetch` would add to the Hub's cache."""
@@ -77,8 +84,10 @@ class Source:
         return True
 
     def fetch(self, files: list[str]) -> None:
-        if absent := self._absent(files):
-            self._download(absent)
+        """One at a time and in this thread, where Ctrl-C reaches the download."""
+        for name in self._absent(files):
+            with self._explained_failures(name):
+                hf_hub_download(self.name, name, revision=self.revision)
 
     def require(self, name: str) -> Path:
         if not (self.folder / name).is_file():
@@ -100,42 +109,53 @@ class Source:
     def _absent(self, files: list[str]) -> list[str]:
         return [] if self._is_local else [f for f in files if not (self.folder / f).is_file()]
 
-    def _download(self, files: list[str]) -> None:
+    def _download_small_files(self) -> None:
+        self._snapshot([name for name in SMALL_FILES if name != TOKENIZER])
+        self.revision = self.folder.name  # the commit
+        with self._explained_failures(TOKENIZER), suppress(hub_errors.EntryNotFoundError):
+            hf_hub_download(self.name, TOKENIZER, revision=self.revision)  # it can be large
+        if self._absent([TOKENIZER]):
+            self._snapshot(SMALL_FILES)  # which fails if the checkpoint is known to have one
+
+    def _snapshot(self, files: list[str]) -> None:
+        """Those of `files` that exist. Ctrl-C waits for its threads, so they must be small."""
         with self._explained_failures(files[0]):
-            patterns = [escape(name) for name in files]
-            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=files)
         self.folder = Path(str(folder))
 
-    def _lacks(self, name: str) -> ExportError:
+    def _lacks(self, name: str) -> UnavailableError:
         remedy = _REMEDIES.get(name, "download the checkpoint again")
         if name in ("config.json", "model.safetensors") and any(self.folder.glob("*.gguf")):
             remedy = _GGUF
         elif name == "model.safetensors" and any(self.folder.glob("model-*-of-*.safetensors")):
             remedy = "its shards need model.safetensors.index.json, so download that too"
-        return ExportError(f"{self.name} has no {name}; {remedy}")
+        return self._unavailable(f"{self.name} has no {name}; {remedy}")
+
+    def _unavailable(self, message: str) -> UnavailableError:
+        return UnavailableError(message, self.name)
 
     @contextmanager
     def _explained_failures(self, file: str) -> Iterator[None]:
         try:
             yield
         except hub_errors.GatedRepoError as error:
-            raise ExportError(
+            raise self._unavailable(
                 f"{self.name} is gated; accept its licence on the Hub, "
                 "then run 'hf auth login' or set HF_TOKEN"
             ) from error
         except hub_errors.RevisionNotFoundError as error:
-            raise ExportError(f"{self.name} has no revision '{self.revision}'") from error
+            raise self._unavailable(f"{self.name} has no revision '{self.revision}'") from error
         except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-            raise ExportError(
+            raise self._unavailable(
                 f"{self.name} is neither a folder nor a model on the Hub; check the name, "
                 "or run 'hf auth login' if it is private"
             ) from error
         except (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled) as error:
-            raise ExportError(
+            raise self._unavailable(
                 f"{file} of {self.name} is not in the Hub's cache here, and can't be downloaded; "
                 f"export once while online, or give a local folder ({error.__cause__ or error})"
             ) from error
         except hub_errors.EntryNotFoundError as error:
             raise self._lacks(file) from error
         except Exception as error:  # the Hub client's transport errors share no base class
-            raise ExportError(f"can't download {self.name}: {error}") from error
+            raise self._unavailable(f"can't download {self.name}: {error}") from error

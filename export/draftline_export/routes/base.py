@@ -45,6 +45,7 @@ class Route(Protocol):
     """Making one runs every check that needs no weights."""
 
     job: ModelJob
+    vocab_size: int
     max_positions: int
     usual_positions: int
     """The most that it takes without being asked."""

@@ -8,7 +8,7 @@ from rich.progress import Progress
 
 from draftline.bundle.manifest import ModelInfo
 from draftline.bundle.reference import Reference
-from draftline_export.checkpoints.checkpoint import Checkpoint, TensorReader
+from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.lowerings.calibration import Calibration
 from draftline_export.lowerings.devices import check_device
 from draftline_export.lowerings.eager import EagerLowering
@@ -32,6 +32,7 @@ class FamilyRoute:
             model = mixed_for_draft(model) if job.role == "draft" else mixed_for_target(model)
         check_device(model, job.device)
         self._architecture = model
+        self.vocab_size = model.head.rows
         self.max_positions = model.max_positions
         self.usual_positions = model.positions_with(0)
         if self.usual_positions < min(job.max_context or 0, self.max_positions):
@@ -62,15 +63,14 @@ class FamilyRoute:
         task = progress.add_task(f"{job.role}: reference logits", total=None)
         tokens = job.reference_tokens(context, architecture.embedding.outputs)
 
-        def reference_from(tensors: TensorReader) -> Reference:
-            return Reference.from_logits(
-                tokens, architecture.logits(EagerLowering(tensors, tokens))
-            )
-
-        reference = reference_from(checkpoint)
+        logits = architecture.logits(EagerLowering(checkpoint, tokens))
+        reference = Reference.from_logits(tokens, logits)
         if job.precision == "int4":
-            rounded = reference_from(RoundedCheckpoint(checkpoint, weights))
-            reference = replace(reference, rounded=rounded)
+            logits = architecture.logits(
+                EagerLowering(RoundedCheckpoint(checkpoint, weights), tokens)
+            )
+            rounded, kl = Reference.from_logits(tokens, logits), reference.distance_from(logits).kl
+            reference = replace(reference, rounded=rounded, rounding_kl=kl)
         reference.write(folder / model.reference.file)
         progress.update(task, total=1, completed=1)
         return model

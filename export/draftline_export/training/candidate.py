@@ -8,7 +8,8 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from draftline.bundle.folder import Bundle, describe_file
+from draftline.bundle.checksums import describe_file
+from draftline.bundle.folder import Bundle
 from draftline.bundle.head_format import markov_role
 from draftline.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME
 from draftline_export.checkpoints.checkpoint import Checkpoint

@@ -104,9 +104,7 @@ def load_parts(
     tokenizer = Tokenizer(bundle, chat_template, parse_special=parse_special)
     if chat_template is not None:
         _check_template(tokenizer)
-    for model in bundle.manifest.models.values():
-        for name in model.files() - {model.weights}:
-            bundle.read_checked(name)
+    bundle.verify(settings.threads)
     backends, device = open_backends(bundle, settings), choose_device(bundle, settings.device)
     engine = Engine(backends["target"], create_drafters(bundle, backends))
     heads = {role: model.head for role, model in bundle.manifest.models.items() if model.head}

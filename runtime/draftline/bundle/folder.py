@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from draftline.bundle.manifest import MANIFEST_NAME, FileInfo, Manifest, parse_manifest
+from draftline.bundle.checksums import describe_file, is_intact
+from draftline.bundle.manifest import MANIFEST_NAME, Manifest, parse_manifest
 from draftline.errors import BundleError
 
 _REMEDY = "copy or export the bundle again"
@@ -16,24 +17,37 @@ class Bundle:
     folder: Path
     manifest: Manifest
 
+    def verify(self, threads: int) -> None:
+        """Reads every byte of the models' files, as each load does."""
+        for model in self.manifest.models.values():
+            for name in sorted(model.files() - {model.weights}):
+                self.read_checked(name)
+            if not is_intact(
+                self.folder / model.weights, self.manifest.files[model.weights], threads
+            ):
+                raise self._changed(model.weights)
+
     def verify_hashes(self) -> None:
-        """Reads every byte, so `check` does it and `load` doesn't."""
+        """By SHA-256, which is too slow for each load."""
         for name, expected in self.manifest.files.items():
-            if describe_file(self.folder / name) != expected:
-                raise BundleError(f"{self.folder / name} has changed since export; {_REMEDY}")
+            if describe_file(self.folder / name).sha256 != expected.sha256:
+                raise self._changed(name)
 
     def read_text(self, name: str) -> str:
         return self.read_checked(name).decode()
 
     def read_checked(self, name: str) -> bytes:
-        """For the files that are small enough to check at each load."""
+        """For the files that are small enough to hold whole."""
         try:
             content = (self.folder / name).read_bytes()
         except OSError as error:
             raise BundleError(f"can't read {self.folder / name}: {error.strerror}") from error
         if hashlib.sha256(content).hexdigest() != self.manifest.files[name].sha256:
-            raise BundleError(f"{self.folder / name} has changed since export; {_REMEDY}")
+            raise self._changed(name)
         return content
+
+    def _changed(self, name: str) -> BundleError:
+        return BundleError(f"{self.folder / name} has changed since export; {_REMEDY}")
 
 
 def open_bundle(location: str | PathLike[str]) -> Bundle:
@@ -51,14 +65,6 @@ def open_bundle(location: str | PathLike[str]) -> Bundle:
             raise BundleError(f"{path} names '{name}', which is not one of the bundle's files")
         _check_size(folder / name, manifest.files[name].bytes)
     return Bundle(folder, manifest)
-
-
-def describe_file(path: Path) -> FileInfo:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return FileInfo(path.stat().st_size, digest.hexdigest())
 
 
 def _check_size(path: Path, expected: int) -> None:

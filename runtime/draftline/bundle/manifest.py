@@ -1,24 +1,30 @@
 """The schema of a bundle's manifest.json, which engines/README.md documents."""
 
 import json
+import re
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from draftline.bundle.head_format import KINDS
-from draftline.errors import BundleError
+from draftline.errors import BundleError, OptionError
+from draftline.inputs.options import Options
+from draftline.inputs.validation import check_integer
 
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 _SIZES = ("vocab_size", "max_context")
 _HEAD_SIZES = ("depth", "max_rows")
 _CACHE_SIZES = ("layers", "kv_heads", "head_dim")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
 class FileInfo:
     bytes: int
     sha256: str
+    xxh3: str | None = None
+    """What each load compares. Older bundles have none."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,17 @@ class GenerationInfo:
     min_p: float | None = None
     repetition_penalty: float | None = None
 
+    def check(self, vocab_size: int) -> None:
+        """Raises an OptionError that names the setting."""
+        for name in ("suppress_tokens", "begin_suppress_tokens"):
+            for token in getattr(self, name):
+                check_integer(f"a token id in {name}", token, 0, vocab_size - 1)
+        if len({*self.suppress_tokens, *self.begin_suppress_tokens}) == vocab_size:
+            raise OptionError("suppress_tokens and begin_suppress_tokens leave no token to write")
+        if not all(self.stop_strings):
+            raise OptionError("stop_strings holds an empty string")
+        Options(**{n: value for n in _SAMPLING if (value := getattr(self, n)) is not None})
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -174,6 +191,13 @@ def parse_manifest(content: bytes) -> Manifest:
     for name, count in counts.items():
         if count < 1:
             raise BundleError(f"{name} must be positive, not {count}")
+    for name, file in manifest.files.items():
+        if not re.fullmatch("[0-9a-f]{64}", file.sha256):
+            raise BundleError(f"files.{name}.sha256 must be 64 hexadecimal digits")
+    try:
+        manifest.generation.check(manifest.models["target"].vocab_size)
+    except OptionError as error:
+        raise BundleError(f"generation: {error}") from error
     return manifest
 
 
@@ -189,6 +213,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
         return None if value is None else _convert(value, arguments[0], where)
+    if kind is float and type(value) is int:
+        return value
     expected = dict if is_dataclass(kind) else origin or kind
     if type(value) is not expected:
         raise BundleError(f"{where or 'the top level'} must be of type {expected.__name__}")

@@ -33,6 +33,8 @@ class Reference:
     """What a head read beside the tokens, all in one pass."""
     rounded: "Reference | None" = None
     """In int4: the same from the quantized weights, which a device must match far more closely."""
+    rounding_kl: float | None = None
+    """How far the export measured those weights to be from the source. Older bundles lack it."""
 
     @classmethod
     def from_logits(cls, tokens: list[int], logits: Floats) -> "Reference":
@@ -48,7 +50,8 @@ class Reference:
                 if "rounded_ids" in arrays:
                     rounded = cls(tokens, arrays["rounded_ids"], arrays["rounded_logprobs"])
                 best = (arrays["top_ids"], arrays["top_logprobs"])
-                return cls(tokens, *best, arrays.get("states"), rounded)
+                kl = float(arrays["rounding_kl"]) if "rounding_kl" in arrays else None
+                return cls(tokens, *best, arrays.get("states"), rounded, kl)
         except (BadZipFile, KeyError, OSError, ValueError) as error:
             raise BundleError(f"can't read {path}: {error}") from error
 
@@ -58,6 +61,8 @@ class Reference:
         }
         if rounded := self.rounded:
             arrays |= {"rounded_ids": rounded.top_ids, "rounded_logprobs": rounded.top_logprobs}
+        if self.rounding_kl is not None:
+            arrays["rounding_kl"] = self.rounding_kl
         np.savez(path, **arrays)
 
     def distance_from(self, logits: Floats, first: int = 0) -> Distance:

@@ -56,6 +56,7 @@ class OptimumRoute:
         self.max_positions = self.usual_positions = max_positions(self._settings)
         outline = outline_model(self._settings, config)
         config.expect("architectures", [type(outline).__name__])
+        self.vocab_size: int = outline.get_input_embeddings().num_embeddings
         shapes = [
             (name, parameter.shape[0], parameter.shape[1])
             for name, parameter in outline.named_parameters(remove_duplicate=False)
@@ -87,10 +88,9 @@ class OptimumRoute:
         job, role = self.job, self.job.role
         task = progress.add_task(f"{role}: tracing with Optimum", total=None)
         model = load_model(job.source)
-        vocab_size = model.get_input_embeddings().num_embeddings
         # Both come first, because tracing patches the model.
         reference = job.reference("transformers")
-        tokens = job.reference_tokens(context, vocab_size)
+        tokens = job.reference_tokens(context, self.vocab_size)
         Reference.from_logits(tokens, model_logits(model, tokens)).write(folder / reference.file)
         probe = np.resize(tokens, length_to_check(self._settings, context)).tolist()
         expected = model_logits(model, probe, last=CHECKED_ROWS)

@@ -51,6 +51,7 @@ def open_backends(bundle: Bundle, settings: Settings) -> dict[str, Backend]:
 def build_kernels(bundle: Bundle, settings: Settings, sm: int | None) -> list[Path]:
     """For this GPU, where they are also run and checked, or ahead of time for `sm`."""
     if sm is None:
+        bundle.verify(settings.threads)
         for backend in open_backends(bundle, settings).values():
             backend.close()
         sm = Gpu().sm

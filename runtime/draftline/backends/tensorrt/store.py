@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.backends.gpu.cache_folder import cache_folder, short_digest
-from draftline.bundle.folder import describe_file
+from draftline.bundle.checksums import describe_file
 from draftline.errors import DeviceError
 from draftline.system.whole_files import staged_file
 
@@ -102,7 +102,8 @@ def write_atomically(path: Path, content: Any) -> None:
 
 
 def _record(key: EngineKey, engine: Path) -> dict[str, Any]:
-    return asdict(key) | asdict(describe_file(engine))
+    file = describe_file(engine)
+    return asdict(key) | {"bytes": file.bytes, "sha256": file.sha256}
 
 
 def _record_path(engine: Path) -> Path:

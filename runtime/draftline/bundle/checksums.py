@@ -1,0 +1,72 @@
+"""Tells whether a file still holds the bytes that were exported.
+
+SHA-256 takes about as long as the rest of a load, and several times that on a processor with no
+instructions for it. So a load compares XXH3, which keeps up with memory.
+"""
+
+import hashlib
+import logging
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128_digest
+
+from draftline.bundle.manifest import FileInfo
+from draftline.system.machine import user_cache
+
+# Part of the format. Each piece is hashed alone, so that threads can share a file.
+_PIECE_BYTES = 1 << 23
+
+logger = logging.getLogger("draftline")
+
+
+def describe_file(path: Path) -> FileInfo:
+    digest, pieces = hashlib.sha256(), []
+    with path.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            digest.update(piece)
+            pieces.append(xxh3_128_digest(piece))
+    return FileInfo(path.stat().st_size, digest.hexdigest(), _joined(pieces))
+
+
+def is_intact(path: Path, expected: FileInfo, threads: int) -> bool:
+    """It reads every byte each time, since damage needn't change a file's date.
+
+    Where a manifest has no XXH3, the first load that confirms the SHA-256 keeps one for the rest.
+    """
+    record = user_cache() / "checksums" / expected.sha256
+    known = expected.xxh3
+    with suppress(OSError):
+        known = known or record.read_text(errors="replace")
+    if known and known == _xxh3(path, threads):
+        return True
+    found = describe_file(path)  # it may be the record that is damaged
+    if found.sha256 != expected.sha256:
+        return False
+    try:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(str(found.xxh3))
+    except OSError as error:
+        logger.warning(
+            "can't write %s (%s), so each load checks %s the slow way; export it again",
+            *(record.parent, error.strerror, path),
+        )
+    return True
+
+
+def _xxh3(path: Path, threads: int) -> str:
+    size = path.stat().st_size
+    with path.open("rb") as file, ThreadPoolExecutor(threads) as pool:
+
+        def digest(start: int) -> bytes:
+            length = min(_PIECE_BYTES, size - start)
+            with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as piece:
+                return xxh3_128_digest(piece)
+
+        return _joined(list(pool.map(digest, range(0, size, _PIECE_BYTES))))
+
+
+def _joined(pieces: list[bytes]) -> str:
+    return xxh3_128_digest(b"".join(pieces)).hex()
