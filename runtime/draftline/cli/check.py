@@ -62,4 +62,4 @@ def _findings(loaded: Loaded, arguments: argparse.Namespace) -> Iterator[Finding
         arguments.source or target.source,
         None if arguments.source else target.revision,
     )
-    yield check_source(loaded, load_source_model(source, revision, target.max_context))
+    yield from check_source(loaded, load_source_model(source, revision, target.max_context))

@@ -1,7 +1,7 @@
 """Checks that a bundle is right on this device."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,6 +37,10 @@ _LEAST_ACCEPTANCE = 0.05
 _FIXED_LENGTH = 4
 # A GPU's kernels differ by a pass's width. This is eight of float16's steps at a logit of 32.
 _GPU_ROUNDING = 0.25
+# Between two float32 runs of one checkpoint, whatever the bundle's precision.
+_SAME_WEIGHTS_KL = 1e-3
+# Rounding may cost so many times more on another text than on the reference.
+_TEXTS_DIFFER = 3
 
 
 @dataclass(frozen=True)
@@ -110,21 +114,43 @@ def check_drafters(loaded: Loaded) -> Iterator[Finding]:
         yield Finding(f"the drafter '{name}'", True, detail)
 
 
-def check_source(loaded: Loaded, source_logits: Callable[[list[int]], Floats]) -> Finding:
-    """Compares whole distributions, on text that the bundle generates."""
+def check_source(loaded: Loaded, source_logits: Callable[[list[int]], Floats]) -> Iterator[Finding]:
+    """Both sides give raw logits, to which no setting of generation_config.json applies."""
+    backend, model = loaded.backends["target"], loaded.bundle.manifest.models["target"]
+    reference = Reference.read(loaded.bundle.folder / model.reference.file)
+    logits = source_logits(reference.tokens.tolist())
+    if logits.shape[1] != model.vocab_size:
+        detail = f"it has {logits.shape[1]} tokens, and the target has {model.vocab_size}"
+        yield Finding("the source model", False, detail)
+        return
+    distance = reference.distance_from(logits)
+    subject = "the exported checkpoint against transformers"
+    yield _judge(subject, distance, "the same weights", _SAME_WEIGHTS_KL)
+
     prompts = [_encode(loaded, text) for text in _PROMPTS]
     answers = [loaded.pipeline.generate(prompt, max_tokens=128).token_ids for prompt in prompts]
     loaded.engine.forget_texts()  # the passes below bypass its record of the cache
-    kl, agreed, positions = 0.0, 0, sum(map(len, answers))
+    whole, among_best = [], []
     for prompt, answer in zip(prompts, answers, strict=True):
         tokens, first = prompt + answer[:-1], len(prompt) - 1
-        expected = log_softmax(source_logits(tokens)[first:])
-        actual = log_softmax(sequence_logits(loaded.backends["target"], tokens, first))
-        kl += mean_kl(expected, actual) * len(answer)
-        agreed += int((expected.argmax(axis=1) == actual.argmax(axis=1)).sum())
-    distance = Distance(kl / positions, agreed / positions, positions)
-    precision = loaded.bundle.manifest.models["target"].precision
-    return _judge("target against transformers, on generated text", distance, precision)
+        expected, actual = source_logits(tokens)[first:], sequence_logits(backend, tokens, first)
+        among_best.append(Reference.from_logits(tokens[first:], expected).distance_from(actual))
+        kl = mean_kl(log_softmax(expected), log_softmax(actual))
+        whole.append(replace(among_best[-1], kl=kl))
+    yield _judge("target against transformers, on generated text", _mean(whole), model.precision)
+    if model.precision == "int4":
+        # Where the export kept no figure, its checksummed weights give the same one again.
+        measured = reference.rounding_kl or distance_of(backend, reference).kl
+        subject = f"target against transformers, where its export lost {measured:.2g}"
+        limit = _TEXTS_DIFFER * measured + KL_LIMITS["int8"]
+        yield _judge(subject, _mean(among_best), "this bundle", limit)
+
+
+def _mean(distances: list[Distance]) -> Distance:
+    counts = [distance.positions for distance in distances]
+    figures = [(distance.kl, distance.same_top_token) for distance in distances]
+    kl, same_top_token = np.average(figures, axis=0, weights=counts).tolist()
+    return Distance(kl, same_top_token, sum(counts))
 
 
 def _first_guesses(loaded: Loaded, drafter: str) -> list[tuple[list[int], int, int]]:
@@ -160,10 +186,11 @@ def _encode(loaded: Loaded, text: str) -> list[int]:
     return tokens[: loaded.pipeline.max_context // 2]  # any text serves, so a small context fits
 
 
-def _judge(subject: str, distance: Distance, precision: str) -> Finding:
-    limit = KL_LIMITS[precision]
+def _judge(subject: str, distance: Distance, kind: str, limit: float | None = None) -> Finding:
+    """Without a `limit`, `kind` is a precision."""
+    limit = limit or KL_LIMITS[kind]
     detail = (
-        f"KL {distance.kl:.2g} (the limit for {precision} is {limit:g}), "
+        f"KL {distance.kl:.2g} (the limit for {kind} is {limit:.2g}), "
         f"same top token {distance.same_top_token:.1%}, over {distance.positions} positions"
     )
     return Finding(subject, distance.kl <= limit, detail)
