@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+from draftline_export.checkpoints.shards import list_shards
+from draftline_export.checkpoints.sources import Source
 from draftline_export.export import sizes_of
 from draftline_export.recipe import Recipe
 
@@ -28,10 +30,24 @@ def known_draft(target: str) -> str | None:
     return next((match.expand(draft) for match, draft in matches if match), None)
 
 
-def choose_recipe(target: str, memory: int | None) -> Recipe:
+def known_drafter(target: str) -> str | None:
+    """The Hub id of its draft, or of its assistant."""
+    return f"{target}-assistant" if _HAS_ASSISTANT.fullmatch(target) else known_draft(target)
+
+
+def drafted_recipe(target: str) -> Recipe:
+    """It raises an UnavailableError if the drafter can't be had, before any weights are fetched."""
+    if drafter := known_drafter(target):
+        source = Source(drafter)
+        source.download_bytes(list_shards(source))
+    if _HAS_ASSISTANT.fullmatch(target):
+        return Recipe(target=target, mtp=drafter)
+    return Recipe(target=target, draft=drafter)
+
+
+def choose_recipe(target: str, memory: int | None, *, drafted: bool = True) -> Recipe:
     """In int8 where that fits in `memory`, since it is far closer to the model than int4."""
-    assistant = f"{target}-assistant" if _HAS_ASSISTANT.fullmatch(target) else None
-    recipe = Recipe(target=target, draft=known_draft(target), mtp=assistant)
+    recipe = drafted_recipe(target) if drafted else Recipe(target=target)
     _, weights = sizes_of(recipe)
     fits = memory is None or weights <= _WEIGHTS_SHARE * memory
     return recipe if fits else replace(recipe, precision="int4")

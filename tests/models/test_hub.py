@@ -2,8 +2,13 @@
 
 import hashlib
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -12,6 +17,7 @@ import pytest
 from huggingface_hub import constants
 
 from draftline.bundle.folder import open_bundle
+from draftline_export import defaults
 from draftline_export.checkpoints.sources import Source
 from draftline_export.defaults import choose_recipe, known_draft
 from support.bundles import export
@@ -25,7 +31,7 @@ class Hub(BaseHTTPRequestHandler):
         parts = urlsplit(self.path).path.strip("/").split("/")
         is_api = parts[0] == "api"
         _, name, action, revision, *file = [*parts[2 * is_api :], "revision", "main"]
-        if name not in ("model", "gated"):
+        if name not in ("model", "gated", "draft"):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if revision not in REVISIONS:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -40,7 +46,16 @@ class Hub(BaseHTTPRequestHandler):
         if is_api:
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
             return self.reply(200, {}, json.dumps(info).encode())
-        if name == "gated":
+        fault = self.server.draft_fault if name == "draft" else None
+        is_weights = file[0] == "model.safetensors"
+        if fault == "no weights" and is_weights:
+            del files[file[0]]
+        if fault == "download" and is_weights and self.command == "GET":
+            return self.reply(403, {})
+        if file[0] == self.server.held and self.command == "GET":
+            self.server.holding.set()
+            self.server.released.wait(60)
+        if name == "gated" or fault == "gated":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if file[0] not in files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
@@ -66,7 +81,9 @@ def hub(checkpoint, tiny_draft, tmp_path, monkeypatch):
     (checkpoint / "pytorch_model.bin").write_text("never wanted")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.commits, server.downloaded = {NEW: checkpoint, OLD: tiny_draft}, []
-        address = f"http://127.0.0.1:{server.server_port}"
+        server.draft_fault = server.held = None
+        server.holding, server.released = threading.Event(), threading.Event()
+        server.address = address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         for name, value in {
             "ENDPOINT": address,
@@ -78,6 +95,7 @@ def hub(checkpoint, tiny_draft, tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
+        server.released.set()
         server.shutdown()
 
 
@@ -160,3 +178,92 @@ def test_a_hub_id_gets_a_known_draft_and_a_precision_that_fits(hub):
         "int8",
         "int4",
     ]
+
+
+@pytest.fixture
+def run_drafted(hub, cli, tmp_path, monkeypatch):
+    """It runs a Hub id that has a default draft, and gives its text and the bundle's manifest."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
+    monkeypatch.setitem(defaults._DRAFTS, "org/model", "org/draft")
+
+    def run():
+        status, out, _ = cli("run", "org/model", "Hi", "--max-tokens", 8)
+        assert status == 0
+        return out, open_bundle(tmp_path / "user/draftline/bundles/org--model").manifest
+
+    return run
+
+
+@pytest.mark.parametrize("fault", ["gated", "no weights", "download"])
+def test_a_default_draft_that_cant_be_had_is_added_once_it_can(
+    fault, hub, run_drafted, caplog, monkeypatch
+):
+    hub.draft_fault = fault
+    text, first = run_drafted()
+    assert list(first.models) == ["target"] and "without the default draft" in caplog.text
+    assert run_drafted() == (text, first) and "still runs without" in caplog.text
+
+    hub.draft_fault = None
+    monkeypatch.setitem(REVISIONS, "main", OLD)  # the target's text must not follow the branch
+    later_text, later = run_drafted()
+    assert list(later.models) == ["target", "draft"] and later_text == text
+    assert later.files["target.weights"] == first.files["target.weights"]
+    caplog.clear()
+    hub.draft_fault = "gated"
+    assert run_drafted() == (text, later) and not caplog.text
+
+
+def test_offline_a_cached_target_runs_without_its_draft(run_drafted, tmp_path, monkeypatch):
+    export(tmp_path / "online", "org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert list(run_drafted()[1].models) == ["target"]
+
+
+def test_a_target_that_cant_be_had_still_stops_the_run(hub, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
+    monkeypatch.setitem(defaults._DRAFTS, "org/gated", "org/draft")
+    status, _, err = cli("run", "org/gated", "Hi")
+    assert status == 1 and "org/gated is gated" in err
+
+
+@contextmanager
+def first_run(hub, home):
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    settings |= {"HF_ENDPOINT": hub.address, "HF_HOME": str(home), "XDG_CACHE_HOME": str(home)}
+    with subprocess.Popen(
+        [sys.executable, "-m", "draftline", "run", "org/model", "Hi", "--max-tokens", "8"],
+        env=settings | {"NO_PROXY": "127.0.0.1", "HF_HUB_DOWNLOAD_TIMEOUT": "600"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_second_first_run_waits_and_uses_the_firsts_bundle(hub, tmp_path):
+    hub.held = "model.safetensors"
+    with first_run(hub, tmp_path) as first:
+        assert hub.holding.wait(60)
+        with first_run(hub, tmp_path) as second:
+            assert b"Waiting for another run" in second.stderr.readline()
+            hub.released.set()
+            (text, _), (same, said) = (run.communicate(timeout=60) for run in (first, second))
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert text == same and b"Exporting" not in said
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
+def test_ctrl_c_stops_a_download_that_never_ends(file, hub, tmp_path):
+    hub.held = file
+    with first_run(hub, tmp_path) as run:
+        assert hub.holding.wait(60)
+        run.send_signal(signal.SIGINT)
+        assert b"Traceback" not in run.communicate(timeout=30)[1] and run.returncode == 130
+    hub.released.set()
+    with first_run(hub, tmp_path) as run:
+        run.communicate(timeout=60)
+    assert run.returncode == 0
