@@ -8,7 +8,6 @@ import hashlib
 import logging
 import mmap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128_digest
@@ -18,6 +17,7 @@ from draftline.system.machine import user_cache
 
 # Part of the format. Each piece is hashed alone, so that threads can share a file.
 _PIECE_BYTES = 1 << 23
+_NO_CACHE = (OSError, RuntimeError)  # the second, for a user with no home folder
 
 logger = logging.getLogger("draftline")
 
@@ -36,24 +36,34 @@ def is_intact(path: Path, expected: FileInfo, threads: int) -> bool:
 
     Where a manifest has no XXH3, the first load that confirms the SHA-256 keeps one for the rest.
     """
-    record = user_cache() / "checksums" / expected.sha256
-    known = expected.xxh3
-    with suppress(OSError):
-        known = known or record.read_text(errors="replace")
-    if known and known == _xxh3(path, threads):
+    if expected.xxh3:
+        return _xxh3(path, threads) == expected.xxh3
+    if (known := _recalled(expected.sha256)) and _xxh3(path, threads) == known:
         return True
     found = describe_file(path)  # it may be the record that is damaged
     if found.sha256 != expected.sha256:
         return False
     try:
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(str(found.xxh3))
-    except OSError as error:
+        _record(found.sha256).parent.mkdir(parents=True, exist_ok=True)
+        _record(found.sha256).write_text(str(found.xxh3))
+    except _NO_CACHE as error:
         logger.warning(
-            "can't write %s (%s), so each load checks %s the slow way; export it again",
-            *(record.parent, error.strerror, path),
+            "each load checks %s the slow way, since the cache can't be written (%s); "
+            "export the bundle again, or set XDG_CACHE_HOME",
+            *(path, error),
         )
     return True
+
+
+def _recalled(sha256: str) -> str | None:
+    try:
+        return _record(sha256).read_text(errors="replace")
+    except _NO_CACHE:
+        return None
+
+
+def _record(sha256: str) -> Path:
+    return user_cache() / "checksums" / sha256
 
 
 def _xxh3(path: Path, threads: int) -> str:
