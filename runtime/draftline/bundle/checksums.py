@@ -10,8 +10,6 @@ import mmap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from xxhash import xxh3_128_digest
-
 from draftline.bundle.manifest import FileInfo
 from draftline.system.machine import user_cache
 
@@ -27,7 +25,7 @@ def describe_file(path: Path) -> FileInfo:
     with path.open("rb") as file:
         while piece := file.read(_PIECE_BYTES):
             digest.update(piece)
-            pieces.append(xxh3_128_digest(piece))
+            pieces.append(_digest(piece))
     return FileInfo(path.stat().st_size, digest.hexdigest(), _joined(pieces))
 
 
@@ -73,10 +71,16 @@ def _xxh3(path: Path, threads: int) -> str:
         def digest(start: int) -> bytes:
             length = min(_PIECE_BYTES, size - start)
             with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as piece:
-                return xxh3_128_digest(piece)
+                return _digest(piece)
 
         return _joined(list(pool.map(digest, range(0, size, _PIECE_BYTES))))
 
 
 def _joined(pieces: list[bytes]) -> str:
-    return xxh3_128_digest(b"".join(pieces)).hex()
+    return _digest(b"".join(pieces)).hex()
+
+
+def _digest(content: bytes | mmap.mmap) -> bytes:
+    from xxhash import xxh3_128_digest  # `make gpu-test` opens no bundle, and installs nothing
+
+    return xxh3_128_digest(content)
