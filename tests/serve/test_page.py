@@ -83,7 +83,7 @@ def sent_by(page, action):
 def test_markup_stays_text_and_the_next_turn_has_the_history(page, script):
     script(MARKUP)
     send(page, MARKUP)
-    expect(page.locator(".text")).to_have_text(MARKUP)
+    expect(page.locator(".text code")).to_have_text(MARKUP)
     expect(page.locator(".user")).to_have_text(MARKUP)
     expect(page.locator("main img, main b")).to_have_count(1)  # the hint's own
     assert page.title() == "Draftline"
