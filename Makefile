@@ -12,7 +12,7 @@ TEST_REQUIREMENTS := $(wildcard tests/*/requirements.txt)
 VENV_FLAGS := $(if $(filter tensorrt,$(DEVICE)),--system-site-packages)
 BUILD_INPUTS := pyproject.toml $(wildcard runtime/kernels/*.* runtime/kernels/*/*)
 
-.PHONY: demo gpu-test test lint
+.PHONY: demo gpu-test test test-long lint
 
 demo: $(BUNDLE)/manifest.json $(VENV)/.$(EXTRA)
 	$(BIN)/draftline run $(BUNDLE) --device $(DEVICE) "Explain how a refrigerator works, in one paragraph."
@@ -23,11 +23,14 @@ gpu-test:
 	@cmake -S runtime/kernels -B build/kernels --log-level=WARNING >&2
 	@cmake --build build/kernels --parallel >&2
 	@rm -rf build/gpu-test && cmake --install build/kernels --prefix build/gpu-test >&2
-	@cp -R runtime/draftline build/gpu-test
+	@cp -R runtime/draftline runtime/draftline_cli build/gpu-test
 	@cd build/gpu-test && $(PYTHON) -m draftline doctor --gpu-test $(FLAGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+
+test-long:
+	$(MAKE) test FLAGS=--long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -18,11 +18,11 @@ import torch
 
 from draftline.api.loading import Loaded, choose_settings, load_parts
 from draftline.arrays import Floats
-from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.folder import open_bundle
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.cli.bench import BUILT_IN_PROMPTS
+from draftline.devices.checks.reference_run import sequence_logits
 from draftline.inputs.prompt_files import read_prompts
+from draftline_cli.bench import BUILT_IN_PROMPTS
 from draftline_export.checkpoints.sources import Source
 from draftline_export.models.source_model import load_model, model_logits
 
@@ -80,7 +80,7 @@ def main() -> None:
         loaded = load(folder)
         with loaded.pipeline:
             size = loaded.bundle.manifest.files[target.weights].bytes
-            report(folder.name, size, partial(sequence_logits, loaded.backends["target"]))
+            report(folder.name, size, partial(sequence_logits, loaded.devices["target"]))
     for path in arguments.gguf:
         take_gguf_weights(model, path)
         report(path.name, path.stat().st_size, in_torch)

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from draftline.api.loading import choose_settings, load_parts
-from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.folder import open_bundle
+from draftline.devices.checks.reference_run import sequence_logits
 from draftline.inputs.prompt_files import read_prompts
 
 UNSEEN_PROMPTS = Path(__file__).with_name("unseen_prompts.jsonl")
@@ -29,7 +29,7 @@ def main() -> None:
         prompt = sides[0].tokenizer.encode_prompt([{"role": "user", "content": entry.text}])
         answer = sides[0].pipeline.generate(prompt, drafter="lookup", max_tokens=128).token_ids
         text, first = prompt + answer[:-1], len(prompt) - 1
-        choices = [sequence_logits(side.backends["draft"], text, first).argmax(1) for side in sides]
+        choices = [sequence_logits(side.devices["draft"], text, first).argmax(1) for side in sides]
         counts.append([len(answer), *((each == answer).sum() for each in choices)])
 
     tokens, before, after = np.array(counts).T

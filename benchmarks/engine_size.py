@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from draftline.backends.tensorrt.engines import GRAPH_VARIABLE
+from draftline.devices.tensorrt.engines import GRAPH_VARIABLE
 
 COMMAND = [sys.executable, "-m", "draftline"]
 

@@ -6,15 +6,18 @@ python benchmarks/gpu_pass_cost.py [--shape 8B] [--bits 4]
 import argparse
 from contextlib import closing
 
-from draftline.backends.gpu.driver import Gpu
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend
-from draftline.backends.gpu_kernels.buffers import Sizes
-from draftline.bench.gpu_test.random_models import DRAFT, LARGE, TARGET, random_model
-from draftline.bench.gpu_test.speed import ROWS, copy_bandwidth, pass_cost
+from draftline.devices.base import Limits
+from draftline.devices.cuda.arguments import MOST_SEGMENT_ROWS
+from draftline.devices.cuda.device import CudaDevice
+from draftline.devices.nvidia.driver import Gpu
+from draftline.verify.gpu_report.random_models import DRAFT, LARGE, TARGET, random_model
+from draftline.verify.gpu_report.speed import ROWS, copy_bandwidth, pass_cost
 
 CONTEXTS = (128, 4000)
 SHAPES = {shape.name: shape for shape in (DRAFT, TARGET, LARGE)}
-SIZES = Sizes(max_context=4160, page_count=130, max_rows=16)
+LIMITS = Limits.paged(
+    max_context=4160, page_count=130, max_rows=16, prefill_chunk=MOST_SEGMENT_ROWS
+)
 
 
 def main() -> None:
@@ -22,12 +25,12 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default=TARGET.name)
     parser.add_argument("--bits", type=int, choices=(8, 4), default=8)
     arguments = parser.parse_args()
-    gpu, program = Gpu(), random_model(SHAPES[arguments.shape], arguments.bits)
+    gpu, model = Gpu(), random_model(SHAPES[arguments.shape], arguments.bits)
     bandwidth = copy_bandwidth(gpu)
     print(f"{arguments.shape} in int{arguments.bits} on {gpu.name}, in ms for {ROWS} rows")
-    with closing(GpuKernelBackend(gpu, program, "random", SIZES, None)) as backend:
+    with closing(CudaDevice(gpu, *model, "random", LIMITS, None)) as device:
         for context in CONTEXTS:
-            cost = pass_cost(backend, program, bandwidth, context)
+            cost = pass_cost(device, model.program, bandwidth, context)
             print(
                 f"after {context:4}:",
                 *(f"{each:6.2f}" for each in cost.milliseconds_by_rows.values()),

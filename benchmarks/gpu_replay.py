@@ -19,16 +19,14 @@ import numpy as np
 
 from draftline.api.loading import choose_settings, load_parts
 from draftline.api.runner import Runner
-from draftline.backends.base import Output, Segment
-from draftline.backends.gpu.driver import Gpu
-from draftline.backends.gpu.summary_logits import PassSummary
-from draftline.backends.gpu_kernels.arguments import TOP
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend
-from draftline.backends.gpu_kernels.buffers import Sizes
-from draftline.backends.reference_run import sequence_logits
-from draftline.bench.gpu_test.random_models import DRAFT, LARGE, TARGET, random_model
 from draftline.bundle.folder import open_bundle
 from draftline.conversation.reader import AnswerReader
+from draftline.devices.base import Finished, Limits, Output, Segment, Ticket
+from draftline.devices.checks.reference_run import sequence_logits
+from draftline.devices.cuda.arguments import MOST_SEGMENT_ROWS, TOP
+from draftline.devices.cuda.device import CudaDevice
+from draftline.devices.nvidia.driver import Gpu
+from draftline.devices.nvidia.summary_logits import PassSummary
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.engine.answer import Answer
@@ -40,8 +38,11 @@ from draftline.inputs.prompt_files import read_prompts
 from draftline.sampling.sampler import Sampler
 from draftline.system.machine import processor_name
 from draftline.text.detokenizer import Detokenizer
+from draftline.verify.gpu_report.random_models import DRAFT, LARGE, TARGET, random_model
 
-SIZES = Sizes(max_context=4096, page_count=160, max_rows=16)
+LIMITS = Limits.paged(
+    max_context=4096, page_count=160, max_rows=16, prefill_chunk=MOST_SEGMENT_ROWS
+)
 DRAFTERS = ("none", "lookup", "auto")
 TARGETS = {shape.name: shape for shape in (TARGET, LARGE)}
 
@@ -54,14 +55,14 @@ def record(arguments: argparse.Namespace) -> None:
             prompt = pipeline.tokenize([{"role": "user", "content": entry.text}])
             text = [*prompt, *pipeline.generate(prompt, max_tokens=128).token_ids]
             loaded.engine.forget_texts()
-            logits = sequence_logits(loaded.backends["draft"], text[:-1], len(prompt) - 1)
+            logits = sequence_logits(loaded.devices["draft"], text[:-1], len(prompt) - 1)
             ids = np.argsort(-logits, kind="stable")[:, :TOP]
             best = np.take_along_axis(logits, ids, axis=1)
             arrays |= {f"text{number}": text, f"ids{number}": ids, f"logits{number}": best}
     np.savez_compressed(arguments.answers, **arrays)
 
 
-class Replaying(GpuKernelBackend):
+class Replaying(CudaDevice):
     def recite(self, first_position: int, ids: np.ndarray, logits: np.ndarray) -> None:
         """The rows are those that predict each position from the first on."""
         count, self._first = len(ids), first_position
@@ -69,13 +70,13 @@ class Replaying(GpuKernelBackend):
         summary = PassSummary(ids, logits, [0.0] * count, lambda row: whole, "", [-1] * count)
         self._recited = summary.rows(range(count))
 
-    def forward(self, segments: Sequence[Segment]) -> list[Output]:
-        (output,), (segment,), positions = super().forward(segments), segments, []
+    def submit(self, segments: Sequence[Segment]) -> Ticket:
+        (output,), (segment,), positions = super().submit(segments).wait(), segments, []
         for parent in segment.parents:
             positions.append(positions[parent] + 1 if parent >= 0 else segment.start + 1)
         last = len(self._recited) - 1
         rows = [self._recited[min(positions[row] - self._first, last)] for row in segment.wanted]
-        return [Output(rows, output.hidden)]
+        return Finished([Output(rows, output.hidden)])
 
 
 def answer(engine: Engine, runner: Runner, text: list[int], start: int, drafter: str) -> Stats:
@@ -86,7 +87,7 @@ def answer(engine: Engine, runner: Runner, text: list[int], start: int, drafter:
         options,
         Detokenizer(lambda ids: "", ()),
         (),
-        SIZES.max_context,
+        LIMITS.max_context,
         AnswerReader(),
     )
     engine.forget_texts()
@@ -98,7 +99,7 @@ def answer(engine: Engine, runner: Runner, text: list[int], start: int, drafter:
 def replay(arguments: argparse.Namespace) -> None:
     gpu, recorded = Gpu(), np.load(arguments.answers)
     target, draft = (
-        Replaying(gpu, random_model(shape, arguments.bits), "random", SIZES, None)
+        Replaying(gpu, *random_model(shape, arguments.bits), "random", LIMITS, None)
         for shape in (TARGETS[arguments.target], DRAFT)
     )
     engine = Engine(target, [LookupDrafter(), ModelDrafter(draft)])

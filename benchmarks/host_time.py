@@ -23,12 +23,13 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from draftline.api import loading
-from draftline.backends.base import Backend, Segment
-from draftline.backends.gpu.driver import Gpu
 from draftline.bundle.folder import Bundle, open_bundle
+from draftline.devices.base import Device, Segment, Ticket
+from draftline.devices.cuda.device import CudaDevice
+from draftline.devices.nvidia.driver import Gpu
 from draftline.system.machine import processor_name
 from draftline.text.tokenizer import Tokenizer
-from gpu.null_gpu import load_null_driver, null_backend, null_kernel_backend, summary_of
+from gpu.null_gpu import load_null_driver, null_device, null_kernel_device, summary_of
 from support.bundles import REAL_MODEL, export
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 250
@@ -51,12 +52,12 @@ class Rig:
         self._draft_errs = np.random.default_rng(0).random(len(self._text)) >= agreement
         self._scripting = self._passes = 0.0
         settings = loading.choose_settings(bundle, engine_cache=bundle.folder.parent)
-        make = null_kernel_backend if route == "kernels" else partial(null_backend, graph=route)
-        backends = {role: make(gpu, bundle, settings, role) for role in bundle.manifest.models}
-        for role, backend in backends.items():
-            backend.forward = partial(self._forward, role, backend, backend.forward)
+        make = null_kernel_device if route == "kernels" else partial(null_device, graph=route)
+        devices = {role: make(gpu, bundle, settings, role) for role in bundle.manifest.models}
+        for role, device in devices.items():
+            device.submit = partial(self._submit, role, device, device.submit)
         engine = partial(loading.Engine, clock=lambda: self._host_seconds() + self._passes)
-        with patch.multiple(loading, open_backends=lambda *_: backends, Engine=engine):
+        with patch.multiple(loading, open_devices=lambda *_: devices, Engine=engine):
             self._pipeline = loading.load_parts(bundle, settings).pipeline
 
     def time_rounds(self, mode: str) -> tuple[float, float, float]:
@@ -69,21 +70,25 @@ class Rig:
     def _host_seconds(self) -> float:
         return perf_counter() - self._scripting
 
-    def _forward(self, role: str, backend: Backend, forward, segments: list[Segment]) -> list:
+    def _submit(self, role: str, device: Device, submit, segments: list[Segment]) -> Ticket:
         began, (segment,), depths = perf_counter(), segments, []
         for parent in segment.parents:
             depths.append(depths[parent] + 1 if parent >= 0 else 0)
         # TensorRT summarizes every row, and the kernels only the wanted ones.
-        rows = segment.wanted if backend.is_paged or not segment.wanted else range(len(depths))
+        rows = (
+            segment.wanted
+            if isinstance(device, CudaDevice) or not segment.wanted
+            else range(len(depths))
+        )
         places = np.array([segment.start + 1 + depths[row] for row in rows], int)
-        ids, logits = (array[: len(places)] for array in summary_of(backend))
+        ids, logits = (array[: len(places)] for array in summary_of(device))
         errs, ranks = self._draft_errs[places] & (role == "draft"), np.arange(ids.shape[1])
         ids[:], logits[:] = 40_000 + ranks, np.where(errs[:, None], -0.7, -3) * ranks
         ids[range(len(places)), errs.astype(int)] = self._text[places]
         fixed, per_row = PASS_SECONDS[role]
         self._passes += fixed + per_row * len(depths)
         self._scripting += perf_counter() - began
-        return forward(segments)
+        return submit(segments)
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from time import perf_counter
 
 from draftline.api.loading import choose_settings, load_parts
 from draftline.bundle.folder import open_bundle
+from draftline.devices.base import Finished
 from draftline.system.machine import processor_name
 from draftline_export.export import export_bundle
 from draftline_export.recipe import Recipe
@@ -54,14 +55,14 @@ def measure(folder: Path, entries: int, threads: int | None) -> list[float]:
     def timed(run):
         def call(*arguments):
             began = perf_counter()
-            result = run(*arguments)
+            result = Finished(run(*arguments).wait())
             passes.append(perf_counter() - began)
             return result
 
         return call
 
-    for backend in loaded.backends.values():
-        backend.forward = timed(backend.forward)
+    for device in loaded.devices.values():
+        device.submit = timed(device.submit)
     options = {
         "max_tokens": NEW_TOKENS,
         "logit_bias": dict.fromkeys(loaded.tokenizer.end_tokens, -100),
@@ -77,7 +78,7 @@ def measure(folder: Path, entries: int, threads: int | None) -> list[float]:
         * model.layers
         * model.kv_heads
         * model.head_dim
-        * loaded.backends[role].cache_type.itemsize
+        * loaded.devices[role].cache_type.itemsize
         for role, model in bundle.manifest.models.items()
     )
     cache = stats.prompt_tokens * position_bytes / 1e6

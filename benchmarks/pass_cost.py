@@ -13,15 +13,15 @@ from time import perf_counter
 
 import numpy as np
 
-from draftline.backends.base import Backend, Segment
-from draftline.backends.cpu.library import load_library
-from draftline.backends.cpu.packing import shared_seconds
-from draftline.backends.reference_run import Trail, first_pages, sequence_logits
 from draftline.bundle.folder import Bundle
-from draftline.bundle.program import Gathered, Linear
-from draftline.bundle.program_reader import read_program
-from draftline.cli.arguments import add_bundle_arguments, load_bundle
+from draftline.bundle.program_file import read_program
+from draftline.devices.base import Device, Segment
+from draftline.devices.checks.reference_run import Trail, first_pages, sequence_logits
+from draftline.devices.cpu.library import load_library
+from draftline.devices.cpu.packing import shared_seconds
+from draftline.program.steps import Experts, Linear
 from draftline.system.machine import processor_name, usable_cores
+from draftline_cli.arguments import add_bundle_arguments, load_bundle
 
 WIDTHS = (1, 2, 4, 8, 12, 16, 32)
 CONTEXTS = (128, 900)
@@ -35,10 +35,10 @@ def timed(action: Callable[[], object]) -> float:
     return perf_counter() - began
 
 
-def run_chain(trail: Trail, backend: Backend, context: int, width: int) -> None:
+def run_chain(trail: Trail, device: Device, context: int, width: int) -> None:
     """A recurrent model first replays the last pass, all of which counts as accepted."""
     tokens = np.random.default_rng(width).integers(1000, size=width).tolist()
-    trail.forward(chain := Segment.chain(first_pages(backend), context, tokens, range(width)))
+    trail.forward(chain := Segment.chain(first_pages(device), context, tokens, range(width)))
     trail.keep(chain, range(width))
 
 
@@ -47,10 +47,10 @@ def active_bytes(bundle: Bundle) -> float:
     return sum(
         step.matrix.outputs
         * step.matrix.inputs
-        * (step.matrix.bits / 8 + 2 / step.matrix.block)
-        * (step.count if isinstance(step, Gathered) else 1)
+        * (step.matrix.format.bits / 8 + 2 / step.matrix.format.block)
+        * (step.count if isinstance(step, Experts) else 1)
         for step in read_program(bundle, "target").steps
-        if isinstance(step, Linear | Gathered)
+        if isinstance(step, Linear | Experts)
     )
 
 
@@ -59,17 +59,17 @@ def main() -> None:
     add_bundle_arguments(parser)
     arguments = parser.parse_args()
     loaded = load_bundle(arguments)
-    for backend in loaded.backends.values():
-        sequence_logits(backend, list(range(max(CONTEXTS) + 1)), first=max(CONTEXTS))
+    for device in loaded.devices.values():
+        sequence_logits(device, list(range(max(CONTEXTS) + 1)), first=max(CONTEXTS))
     threads = arguments.threads or usable_cores()
     memory = np.ones(STREAMED_BYTES, np.uint8)
 
     times: dict[tuple[str, int, int], list[float]] = defaultdict(list)
-    trails = {role: Trail(backend) for role, backend in loaded.backends.items()}
+    trails = {role: Trail(device) for role, device in loaded.devices.items()}
     for _, context, width in product(range(REPEATS), CONTEXTS, WIDTHS):
-        for role, backend in loaded.backends.items():
+        for role, device in loaded.devices.items():
             times[role, context, width].append(
-                timed(partial(run_chain, trails[role], backend, context, width))
+                timed(partial(run_chain, trails[role], device, context, width))
             )
 
     read_times, token_rates = [], []
@@ -79,9 +79,9 @@ def main() -> None:
         plain = loaded.pipeline.generate([1] * min(CONTEXTS), max_tokens=8, drafter="none")
         token_rates.append(plain.stats.tokens_per_second)
 
-    print(f"{processor_name()}; {loaded.backends['target'].description}")
+    print(f"{processor_name()}; {loaded.devices['target'].description}")
     print(f"{'median ms by width':22}", *(f"{width:6}" for width in WIDTHS), "  8 over 1")
-    for role in loaded.backends:
+    for role in loaded.devices:
         for context in CONTEXTS:
             by_width = (f"{1e3 * median(times[role, context, width]):6.1f}" for width in WIDTHS)
             ratio = median(np.divide(times[role, context, 8], times[role, context, 1]))

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from draftline.api.loading import Loaded
-from draftline.cli.arguments import add_bundle_arguments, load_bundle
+from draftline_cli.arguments import add_bundle_arguments, load_bundle
 
 LONG_TOKENS, SYSTEM_TOKENS, USERS = 3000, 1000, 8
 DELAYS = (1, 3, 5, 7)
@@ -51,7 +51,7 @@ def one_system_prompt(loaded: Loaded) -> None:
     print(
         f"{USERS} users send {sent} tokens, of which {sent - sum(s.cached_tokens for s in stats)} "
         f"are computed; with the answers they fill {pool.tree.idle_count} pages of "
-        f"{pool.backend.page_size}, and the last first token takes "
+        f"{pool.device.limits.page_size}, and the last first token takes "
         f"{max(each.first_token_seconds for each in stats):.1f} s"
     )
 

@@ -13,12 +13,28 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import pytest
 from hypothesis import settings
 
-from draftline.cli.main import main
+from draftline_cli.main import main
 from support.bundles import export
 from support.tiny import write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the long suite")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture
+def long_run(request):
+    """Whether to run a soak, a fuzzer or a statistical test at full length."""
+    return request.config.getoption("long")
 
 
 @pytest.fixture(scope="session")

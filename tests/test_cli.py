@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import draftline
-from draftline.backends.cpu.kernel_backend import KernelBackend
-from draftline.backends.cpu.session import CpuSession
-from draftline.bundle.folder import describe_file
+from draftline.bundle.checksums import describe_file
+from draftline.devices.base import Finished
+from draftline.devices.cpu.device import CpuDevice
+from draftline.devices.onnxruntime.session import CpuSession
 from support.bundles import STORY, export
 from support.tiny import write_checkpoint
 
@@ -211,10 +212,11 @@ def test_check_fails_damaged_weights_with_or_without_a_matching_checksum(cli, bu
 
 def test_check_fails_when_speculation_changes_the_ids(cli, bundle, monkeypatch):
     def verify_in_the_wrong_order(self, segments):
-        return [output._replace(logits=output.logits[::-1]) for output in forward(self, segments)]
+        outputs = submit(self, segments).wait()
+        return Finished([output._replace(logits=output.logits[::-1]) for output in outputs])
 
-    forward = KernelBackend.forward
-    monkeypatch.setattr(KernelBackend, "forward", verify_in_the_wrong_order)
+    submit = CpuDevice.submit
+    monkeypatch.setattr(CpuDevice, "submit", verify_in_the_wrong_order)
     status, out, _ = cli("check", bundle, "--no-source")
     assert status == 1
     assert "FAILED  speculation against plain decoding, greedy" in out

@@ -114,7 +114,7 @@ def test_weights_written_after_the_load_are_a_clear_error(bundle, monkeypatch, k
 
 
 @pytest.mark.parametrize(
-    "pattern", ["chat_template.jinja", "tokenizer.json", "target*kernels*.onnx"]
+    "pattern", ["chat_template.jinja", "tokenizer.json", "target.program.json", "target.stock.onnx"]
 )
 def test_a_flipped_bit_is_a_bundle_error_that_names_the_file(bundle, pattern):
     [path] = bundle.glob(pattern)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import draftline
-from support.bundles import STORY
+from support.bundles import QUICK_BUILD, STORY
 
 pytestmark = pytest.mark.packaging
 
@@ -62,7 +62,7 @@ def oldest_python():
 def test_a_wheel_runs_a_moved_bundle_on_python_3_10_and_then_exports(
     tmp_path, tiny_bundle, tiny_target, tiny_draft
 ):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path, **QUICK_BUILD)
     wheel = next(tmp_path.glob("draftline-*.whl"))
     programs, packages = install(tmp_path, f"{wheel}[cpu]", oldest_python())
     assert not packages & HEAVY_PACKAGES

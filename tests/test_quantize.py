@@ -2,17 +2,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from draftline_export.weights.quantize import Scheme, quantize
-from draftline_export.weights.uneven import LEVELS, Inputs, UnevenQuantizer
+from draftline.program.formats import INT4, INT8, UNEVEN4
+from draftline_export.weights.quantize import quantize
+from draftline_export.weights.uneven import Inputs, UnevenQuantizer
 
 
-def round_trip(rows, scheme, importance=None):
-    levels, scales = quantize(rows, scheme, importance)
+def round_trip(rows, form, importance=None):
+    levels, scales = quantize(rows, form, importance)
     assert np.array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
-    if scheme.bits == 4:
-        levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(*scales.shape, -1)
-    values = (levels.astype(np.float32) - scheme.zero_point) * scales[..., None]
-    return values.reshape(len(rows), -1)[:, : rows.shape[1]]
+    return form.dequantize(levels, scales, rows.shape[1])
 
 
 def weights(inputs):
@@ -22,7 +20,7 @@ def weights(inputs):
 @pytest.mark.parametrize(("inputs", "block"), [(256, 128), (192, 64), (50, 32)])
 def test_int8_is_within_half_a_step(inputs, block):
     rows = weights(inputs)
-    error = np.abs(round_trip(rows, Scheme(8, block)) - rows)
+    error = np.abs(round_trip(rows, INT8[block]) - rows)
     assert (error.max(axis=1) <= 0.505 * np.abs(rows).max(axis=1) / 127).all()
 
 
@@ -31,7 +29,7 @@ def test_int4_is_closer_than_scaling_each_block_by_its_peak():
     blocks = rows.reshape(-1, 32)
     step = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1) / -8
     by_peak = np.clip(np.rint(blocks / step), -8, 7) * step
-    error = np.square(round_trip(rows, Scheme(4, 32)) - rows).mean()
+    error = np.square(round_trip(rows, INT4[32]) - rows).mean()
     assert error < 0.93 * np.square(by_peak - blocks).mean()
 
 
@@ -39,7 +37,7 @@ def test_int4_protects_the_inputs_that_matter():
     rows, importance = weights(200), np.ones(200, np.float32)
     importance[5::32] = 100
     weighed, even = (
-        np.square(round_trip(rows, Scheme(4, 32), given) - rows)[:, 5::32].mean()
+        np.square(round_trip(rows, INT4[32], given) - rows)[:, 5::32].mean()
         for given in (importance, None)
     )
     assert weighed < even / 2
@@ -49,20 +47,21 @@ def test_int4_protects_the_inputs_that_matter():
 @pytest.mark.parametrize("value", [0.0, 1e-42])
 def test_an_empty_block_stays_zero(bits, value):
     with np.errstate(divide="raise", invalid="raise", over="raise"):
-        restored = round_trip(np.full((2, 64), value, np.float32), Scheme(bits, 32))
+        restored = round_trip(
+            np.full((2, 64), value, np.float32), (INT4 if bits == 4 else INT8)[32]
+        )
     assert not restored.any()
 
 
 def uneven_round_trip(rows, block=64, inputs=None):
-    levels, scales = UnevenQuantizer(rows.shape[1], Scheme(4, block, uneven=True), inputs)(rows)
+    levels, scales = UnevenQuantizer(rows.shape[1], UNEVEN4[block], inputs)(rows)
     assert np.array_equal(scales.astype(ml_dtypes.bfloat16).astype(np.float32), scales)
-    levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(*scales.shape, -1)
-    return (LEVELS[levels] * scales[..., None]).reshape(len(rows), -1)[:, : rows.shape[1]]
+    return UNEVEN4[block].dequantize(levels, scales, rows.shape[1])
 
 
 def test_uneven_levels_are_closer_than_even_ones():
     rows = weights(1024)
-    even = np.square(round_trip(rows, Scheme(4, 64)) - rows).mean()
+    even = np.square(round_trip(rows, INT4[64]) - rows).mean()
     assert np.square(uneven_round_trip(rows) - rows).mean() < 0.8 * even
 
 

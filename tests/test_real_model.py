@@ -26,6 +26,7 @@ def test_fp32_gives_transformers_greedy_tokens(tmp_path):
     assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.long
 def test_speculation_keeps_a_long_int8_answer(tmp_path):
     bundle = export(tmp_path / "int8", REAL_MODEL, REAL_MODEL, draft_precision="int4")
     with draftline.load(bundle) as pipeline:

@@ -21,10 +21,10 @@ from rich.table import Table
 
 from draftline.bench.plot import draw_ratios
 from draftline.bundle.folder import Bundle, open_bundle
-from draftline.cli.bench import BUILT_IN_PROMPTS
 from draftline.inputs.prompt_files import read_prompts
 from draftline.system.machine import processor_name, usable_cores
 from draftline.text.tokenizer import Tokenizer
+from draftline_cli.bench import BUILT_IN_PROMPTS
 
 from .base import PLAIN, Engine, Timing
 from .llama_cpp import SETTINGS, LlamaServer

@@ -12,7 +12,7 @@ from draftline.bundle.head_format import HEAD_NAMES
 from draftline.errors import ExportError, OptionError, suggest
 from draftline.inputs.user_files import read_text
 from draftline.inputs.validation import check_choice, check_integer
-from draftline_export.lowerings.devices import DEVICES
+from draftline_export.lowerings.devices import PRECISIONS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -72,7 +72,7 @@ class Recipe:
                 raise OptionError(f"{name}_revision needs a {name}")
         if self.draft_precision is not None and not (self.draft or self.heads):
             raise OptionError("draft_precision needs a draft, or a head")
-        precisions = DEVICES[check_choice("device", self.device, DEVICES)].precisions
+        precisions = PRECISIONS[check_choice("device", self.device, PRECISIONS)]
         check_choice(f"precision on {self.device}", self.precision, precisions)
         if self.draft_precision is not None:
             check_choice(f"draft_precision on {self.device}", self.draft_precision, precisions)

@@ -1,5 +1,5 @@
-import sys
+"""`python -m draftline` is the command, which the library itself never imports."""
 
-from draftline.cli.main import main
+import runpy
 
-sys.exit(main())
+runpy.run_module("draftline_cli", run_name="__main__")

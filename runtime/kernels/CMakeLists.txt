@@ -21,13 +21,13 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 add_library(draftline_kernels MODULE
-  cpu/attention_driver.c cpu/direct.c cpu/dispatch.c cpu/linear_driver.c cpu/operators.c cpu/pack.c cpu/portable.c
-  cpu/recurrent_driver.c cpu/recurrent_operators.c cpu/rows.c)
+  cpu/attention_driver.c cpu/calls.c cpu/dispatch.c cpu/linear_driver.c cpu/pack.c cpu/pool.c cpu/portable.c
+  cpu/recurrent_driver.c)
 set_target_properties(draftline_kernels PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 # Contraction would let the compiler choose where to round, and results would differ by code path.
 target_compile_options(draftline_kernels PRIVATE
   -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra -Wno-unused-parameter)
-target_link_libraries(draftline_kernels PRIVATE m)
+target_link_libraries(draftline_kernels PRIVATE m pthread)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   target_sources(draftline_kernels PRIVATE cpu/avx2.c cpu/avx512.c)

@@ -22,11 +22,13 @@ enum {
     SPREAD,                                     /* each result in its expert's columns, and `factor` in the others */
 };
 
-/* A four-bit level stands for a byte of one of these tables, less ZERO_OF_FOUR_BITS. The uneven one is finer near zero,
- * where most weights are. It has six bits, so that AVX2 can add four products in 16. */
+/* program/formats.py names each. A code of four bits stands for its byte of the codebook, less ZERO_OF_FOUR_BITS.
+ * Those bytes have six bits, so that AVX2 can add four products in 16. */
 enum { ZERO_OF_FOUR_BITS = 32 };
-#define EVEN_LEVELS {24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39}
-#define UNEVEN_LEVELS {0, 6, 11, 16, 20, 23, 26, 29, 32, 35, 38, 41, 45, 49, 54, 60}
+typedef struct {
+    int bits, block;
+    int codebook[4];
+} WeightFormat;
 
 /* Adding this leaves a float's nearest integer in its low bits. */
 #define ROUNDER 12582912.0f
@@ -98,4 +100,10 @@ INLINE Rescaling join_span(Softmax *so_far, Softmax span) {
     so_far->largest = largest;
     so_far->total = join_sums(so_far->total, span.total, by);
     return by;
+}
+
+enum { COPY, ADD, MULTIPLY, SILU };
+
+INLINE float elementwise_value(int kind, float a, float b) {
+    return kind == ADD ? a + b : kind == MULTIPLY ? a * b : kind == SILU ? activate(a, GATE_SILU) : a;
 }

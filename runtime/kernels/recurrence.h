@@ -2,7 +2,9 @@
  *
  * A slot holds a state, and a log of the rows that ran after it, each with just what the state needs of it. A segment
  * reads one slot and replays the logged path that was accepted. It writes another slot, so it can be run again. Its
- * last rows go to that slot's log, and any before those, which are a chain, into its state. */
+ * last rows go to that slot's log, and any before those, which are a chain, into its state.
+ *
+ * A layer's structure is its Slots, and then the fields of its step in program/steps.py. */
 #pragma once
 
 enum { MAX_KEY_DIM = 128, MAX_VALUE_DIM = 256, VALUE_TILE = 32, NO_SLOT = -1 };
@@ -30,8 +32,8 @@ INLINE int settled_rows(const Slots *s, const History *h) { return h->rows > s->
 /* Each channel on its own. Its state is the last taps - 1 inputs, newest first, and it logs its inputs. */
 typedef struct {
     Slots slots;
-    const float *x, *weights /* [tap][channel], newest first */, *bias;
     float *y;
+    const float *x, *weights /* [tap][channel], newest first */, *bias;
     int channels, taps, gate;
 } Convolution;
 
@@ -47,10 +49,10 @@ INLINE const float *earlier_input(const Convolution *c, const int *words, const 
 /* The gated delta rule. A head's state is a matrix S, and a row makes it decay * S + key * update'. It logs those three. */
 typedef struct {
     Slots slots;
+    float *y;
     const float *qkv;
     const float *gates; /* for each row: every head's strength, and then every head's time step */
     const float *rates, *step_bias;
-    float *y;
     float scale, epsilon; /* with which inverse_rms gives a key unit length */
     int key_heads, heads, key_dim, value_dim;
 } DeltaRule;

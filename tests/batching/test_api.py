@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import draftline
 from draftline import DraftlineError, NumericalError, OptionError, PromptError
 from support.bundles import STORY, export
-from support.scripted import ScriptedBackend, byte_pipeline, chaotic
+from support.scripted import ScriptedDevice, byte_pipeline, chaotic
 from support.stepping import assert_pages_returned
 
 PROMPTS = [STORY, "the ships that sailed", [5, 6, 7], "a story"]
@@ -71,7 +71,7 @@ def test_score_equals_the_logprobs_of_generating_whatever_is_cached(pipeline):
 
 def test_score_holds_one_chunk_of_logits_at_a_time():
     vocab_size = 20_000
-    target = ScriptedBackend(lambda tokens: np.zeros(vocab_size), page_size=32)
+    target = ScriptedDevice(lambda tokens: np.zeros(vocab_size), page_size=32)
     tracemalloc.start()
     entries = byte_pipeline(target).score([1] * 1000)
     peak = tracemalloc.get_traced_memory()[1]
@@ -115,7 +115,7 @@ def test_threads_are_batched():
             time.sleep(0.001)
         return 0
 
-    pipeline = byte_pipeline(target := ScriptedBackend(chaotic(), page_size=4, cost=wait_for_all))
+    pipeline = byte_pipeline(target := ScriptedDevice(chaotic(), page_size=4, cost=wait_for_all))
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda n: pipeline.generate([n], max_tokens=128), range(4)))
     assert max(target.batches) == 4 and len(target.batches) <= 128 + 1
@@ -162,14 +162,14 @@ def test_cancelling_a_task_cancels_its_request(streams):
         assert task.cancelled()
         await pipeline.agenerate([2], max_tokens=3)
 
-    pipeline = byte_pipeline(target := ScriptedBackend(chaotic(), page_size=4, cost=cost))
+    pipeline = byte_pipeline(target := ScriptedDevice(chaotic(), page_size=4, cost=cost))
     asyncio.run(cancel())
     assert target.batches == [1] * (5 + 3)
     assert_pages_returned(pipeline._engine)
 
 
 def test_an_error_reaches_each_kind_of_caller_after_the_chunks_before_it():
-    pipeline = byte_pipeline(ScriptedBackend(lambda t: [1, np.nan if len(t) > 3 else 0]))
+    pipeline = byte_pipeline(ScriptedDevice(lambda t: [1, np.nan if len(t) > 3 else 0]))
 
     async def read(chunks):
         async for chunk in pipeline.astream([0]):
@@ -189,7 +189,7 @@ def test_an_error_reaches_each_kind_of_caller_after_the_chunks_before_it():
 
 @pytest.mark.parametrize("page_size", [None, 4])
 def test_an_unread_stream_holds_up_nobody_and_gives_its_pages_back(page_size):
-    pipeline = byte_pipeline(ScriptedBackend(chaotic(), max_context=200, page_size=page_size))
+    pipeline = byte_pipeline(ScriptedDevice(chaotic(), max_context=200, page_size=page_size))
     unread = pipeline.stream([1] * 100, max_tokens=None)
     first = next(unread)
     assert len(pipeline.generate([2] * 150, max_tokens=50).token_ids) == 50
@@ -199,17 +199,17 @@ def test_an_unread_stream_holds_up_nobody_and_gives_its_pages_back(page_size):
 
 
 def test_a_dropped_stream_is_forgotten():
-    pipeline = byte_pipeline(target := ScriptedBackend(chaotic(), page_size=4))
+    pipeline = byte_pipeline(target := ScriptedDevice(chaotic(), page_size=4))
     next(pipeline.stream([1]))
     gc.collect()
     pipeline.generate([2], max_tokens=3)
     assert target.batches == [1] * 4
-    assert len(pipeline._engine.admission.requests()) == 1
+    assert len(pipeline._engine.admission.take_arrivals()) == 1
 
 
 def test_closing_the_pipeline_ends_the_requests_of_other_threads():
     began = threading.Event()
-    target = ScriptedBackend(
+    target = ScriptedDevice(
         chaotic(), max_context=10**5, page_size=4, cost=lambda _: began.set() or 0
     )
     pipeline = byte_pipeline(target)
@@ -233,7 +233,7 @@ next(pipeline.stream([6]))"""
 @pytest.mark.parametrize("size", [3_000_000, "3MB", "3 mb", "2930KiB", "0.003G"])
 def test_cache_memory_bounds_the_caches(tiny_bundle, size):
     with draftline.load(tiny_bundle(), cache_memory=size) as pipeline:
-        arrays = [pair for backend in pipeline._backends.values() for pair in backend._caches]
+        arrays = [pair for device in pipeline._devices.values() for pair in device._memory.caches]
         assert 2_950_000 < sum(array.nbytes for pair in arrays for array in pair) <= 3_000_320
 
 

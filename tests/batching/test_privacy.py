@@ -9,7 +9,7 @@ from draftline import Options
 from draftline.api.call import Call
 from draftline.drafters.model import ModelDrafter
 from draftline.engine.admission import MOST_RUNNING
-from support.scripted import ScriptedBackend, byte_pipeline, chaotic
+from support.scripted import ScriptedDevice, byte_pipeline, chaotic
 from support.stepping import Stepper
 
 MODEL = chaotic(64, spread=4)
@@ -22,7 +22,7 @@ class Service(Stepper):
     """It adds requests as the service does."""
 
     def __init__(self, **layout):
-        self.target, self.draft = (ScriptedBackend(MODEL, **layout) for _ in "td")
+        self.target, self.draft = (ScriptedDevice(MODEL, **layout) for _ in "td")
         super().__init__(byte_pipeline(self.target, [ModelDrafter(self.draft)]))
 
     def call(self, prompt, copies=1, **settings):
@@ -30,7 +30,7 @@ class Service(Stepper):
         encoded = replace(model.encoder.encode(prompt, options), is_hidden=True)
         sequences = Call(model, options).sequences(encoded, copies)
         for sequence in sequences:
-            sequence.is_awaited = True
+            sequence.set_awaited(True)
             self.engine.admission.add(sequence)
         self.sequences += sequences
         return sequences
@@ -81,7 +81,7 @@ def test_a_salt_leaves_nothing_behind_its_pages():
     service = Service(page_size=PAGE, max_context=128)
     for salt in range(50):
         service.answer(SECRET[:40], cache_salt=str(salt))
-    assert len(service.engine.pool.tree.roots) <= service.target.page_count
+    assert len(service.engine.pool.tree.roots) <= service.target.limits.page_count
 
 
 @pytest.mark.parametrize(("salt", "shared"), [("other", PAGE + 9), (None, PAGE - 1)])

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import draftline
 from draftline import NumericalError, OptionError
-from draftline.bundle.kernel_format import PAGE
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
+from draftline.program.program import PAGE
 from draftline.sampling.grammar import Grammar
 from support.bundles import STORY
-from support.scripted import ScriptedBackend, blend, byte_pipeline, chaotic, held_texts
+from support.scripted import ScriptedDevice, blend, byte_pipeline, chaotic, held_texts
 from support.stepping import Stepper
 
 SCHEMA = {"type": "array", "items": {"enum": [1, "sea"]}, "minItems": 6, "maxItems": 9}
@@ -81,7 +81,8 @@ def check_traffic(pipeline, requests, alone):
     for prompt, options, delay, cancel_after in [*requests, (None, None, 13, None)]:
         for now in range(now, now + delay):  # noqa: B020
             for at, sequence in cancellations:
-                sequence.is_cancelled |= at <= now
+                if at <= now:
+                    sequence.cancel()
             stepper.step()
         if prompt:
             sequence = stepper.add(prompt, **options)
@@ -107,9 +108,9 @@ def check_traffic(pipeline, requests, alone):
 def test_any_traffic_through_a_small_cache_on_scripted_models(requests, page_sizes, contexts):
     def pipeline(target_page, draft_page):
         shape = {"max_context": 64, "max_rows": 8, "contexts": contexts}
-        target = ScriptedBackend(chaotic(4), page_size=target_page, **shape)
+        target = ScriptedDevice(chaotic(4), page_size=target_page, **shape)
         draft_model = blend(chaotic(4), chaotic(4, seed=1), 0.5)
-        draft = ScriptedBackend(draft_model, page_size=draft_page, cost=lambda rows: 0, **shape)
+        draft = ScriptedDevice(draft_model, page_size=draft_page, cost=lambda rows: 0, **shape)
         return byte_pipeline(target, [LookupDrafter(), ModelDrafter(draft)])
 
     def alone(prompt, **options):
@@ -120,7 +121,7 @@ def test_any_traffic_through_a_small_cache_on_scripted_models(requests, page_siz
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4", "fp32"])
-def test_any_traffic_through_a_small_cache_on_real_backends(load, precision):
+def test_any_traffic_through_a_small_cache_on_real_devices(load, precision):
     with load(precision, max_context=160) as pipeline, load(precision, max_context=160) as other:
 
         def alone(prompt, **options):
@@ -229,13 +230,13 @@ def test_a_fault_in_one_request_fails_only_that_one(fault):
 
         return logits
 
-    target, draft = (ScriptedBackend(model(role), page_size=4) for role in ("target", "draft"))
+    target, draft = (ScriptedDevice(model(role), page_size=4) for role in ("target", "draft"))
     stepper = Stepper(byte_pipeline(target, [ModelDrafter(draft)]))
     sequences = [stepper.add([first, 1], max_tokens=20, draft_length=2) for first in (7, 9, 8)]
     results = stepper.finish()
     kind = RuntimeError if fault.endswith("pass") else NumericalError
     assert [type(sequence.error) for sequence in sequences] == [type(None), kind, type(None)]
-    healthy = byte_pipeline(ScriptedBackend(chaotic()))
+    healthy = byte_pipeline(ScriptedDevice(chaotic()))
     for first, result in ((7, results[0]), (8, results[2])):
         assert result.token_ids == healthy.generate([first, 1], max_tokens=20).token_ids
 

@@ -4,7 +4,7 @@ import pytest
 
 from draftline.drafters.model import ModelDrafter
 from draftline.engine.admission import MOST_RUNNING
-from support.scripted import ScriptedBackend, blend, byte_pipeline, chaotic
+from support.scripted import ScriptedDevice, blend, byte_pipeline, chaotic
 from support.stepping import Stepper
 
 TARGET = chaotic(64, spread=4)
@@ -17,8 +17,8 @@ def memory_then_arithmetic(rows):
 
 
 def pair(draft_model=GOOD_DRAFT, **shape):
-    target = ScriptedBackend(TARGET, cost=memory_then_arithmetic, **PAGED | shape)
-    draft = ScriptedBackend(draft_model, cost=lambda rows: 0.004 + 0.0003 * rows, **PAGED | shape)
+    target = ScriptedDevice(TARGET, cost=memory_then_arithmetic, **PAGED | shape)
+    draft = ScriptedDevice(draft_model, cost=lambda rows: 0.004 + 0.0003 * rows, **PAGED | shape)
     draft.clock = target.clock
     return Stepper(byte_pipeline(target, [ModelDrafter(draft)])), target, draft
 
@@ -80,7 +80,7 @@ def test_a_stream_keeps_writing_while_long_prompts_keep_arriving_and_each_starts
         assert stream.stats.new_tokens == written + 1
         assert target.clock.now - began < (9 if step < 5 else 4) * memory_then_arithmetic(1)
     assert arrivals[0].has_ended
-    stream.is_cancelled = True
+    stream.cancel()
     assert [len(result.token_ids) for result in stepper.finish()[1:]] == [1] * len(arrivals)
 
 
@@ -127,7 +127,7 @@ def test_only_so_many_run_at_once():
 
 
 def test_slots_take_turns_a_pass_at_a_time():
-    stepper = Stepper(byte_pipeline(target := ScriptedBackend(TARGET, contexts=2)))
+    stepper = Stepper(byte_pipeline(target := ScriptedDevice(TARGET, contexts=2)))
     long, short = stepper.add([1] * 500, max_tokens=1), stepper.add([2] * 5, max_tokens=5)
     stepper.step_until(lambda: short.has_ended)
     assert long.unread_prompt > 400 and set(target.batches) == {1}

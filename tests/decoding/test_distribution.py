@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from draftline import Options
-from draftline.backends.host_logits import HostLogits
+from draftline.devices.host_logits import HostLogits
 from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.engine import shares
 from draftline.sampling.acceptance import Sample, next_token
 from draftline.sampling.sampler import Sampler
-from support.scripted import ScriptedBackend, byte_pipeline
+from support.scripted import ScriptedDevice, byte_pipeline
 
 TARGET = np.array([0.5, 0.3, 0.15, 0.05])
-DRAWS = 50_000
+DRAWS, LONG_DRAWS = 10_000, 50_000
 SIGNIFICANCE = 1e-3
 RULES = ["coupled", "rejection"]
 
@@ -30,9 +30,9 @@ def logits_of(probabilities):
 
 def pairs_drawn(target, draft, draws, *, lookup=False, **options):
     """`target` and `draft` map the last token to probabilities. One request writes 100 pairs."""
-    backend = ScriptedBackend(lambda tokens: logits_of(target(tokens[-1])))
-    drafter = ScriptedBackend(lambda tokens: logits_of(draft(tokens[-1])), cost=lambda rows: 0)
-    pipeline = byte_pipeline(backend, [LookupDrafter()] * lookup + [ModelDrafter(drafter)])
+    device = ScriptedDevice(lambda tokens: logits_of(target(tokens[-1])))
+    drafter = ScriptedDevice(lambda tokens: logits_of(draft(tokens[-1])), cost=lambda rows: 0)
+    pipeline = byte_pipeline(device, [LookupDrafter()] * lookup + [ModelDrafter(drafter)])
     counts, drafted, accepted = Counter(), 0, 0
     for seed in range(draws // 100):
         result = pipeline.generate([0], max_tokens=200, seed=seed, **options)
@@ -49,11 +49,12 @@ def p_value(counts, probabilities):
 
 
 @pytest.mark.parametrize("acceptance", RULES)
-def test_a_reversed_draft_leaves_the_distribution(acceptance):
+def test_a_reversed_draft_leaves_the_distribution(acceptance, long_run):
+    draws = LONG_DRAWS if long_run else DRAWS
     tempered = TARGET ** (1 / 1.5)
     sampling = {"temperature": 1.5, "top_k": 3, "top_p": 0.9, "acceptance": acceptance}
     counts, rate = pairs_drawn(
-        lambda _: TARGET, lambda _: TARGET[::-1], DRAWS, draft_length=1, **sampling
+        lambda _: TARGET, lambda _: TARGET[::-1], draws, draft_length=1, **sampling
     )
     assert 0.2 < rate < 0.8
     assert p_value(counts, np.append(tempered[:3] / tempered[:3].sum(), 0)) > SIGNIFICANCE

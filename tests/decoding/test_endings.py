@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from draftline import PromptError
 from support.scripted import (
     END,
-    ScriptedBackend,
+    ScriptedDevice,
     ScriptedDrafter,
     byte_pipeline,
     held_texts,
@@ -21,10 +21,10 @@ PROMPT = list(b"> ")
 BLOCKS = range(9)
 
 
-def speaker(text, block, **backend):
+def speaker(text, block, **device):
     """A pipeline that writes `text` and the end token, accepting `block` drafts a round."""
     script = [*PROMPT, *text.encode(), END, *b"never written"]
-    target = ScriptedBackend(reciting(script), **backend)
+    target = ScriptedDevice(reciting(script), **device)
     return byte_pipeline(target, [right_for(block, script)]), target
 
 
@@ -44,7 +44,7 @@ def test_an_end_token_at_each_place_in_a_block(length):
 
 
 def test_a_drafter_that_always_proposes_the_end():
-    target = ScriptedBackend(reciting([*PROMPT, *b"hello", END]))
+    target = ScriptedDevice(reciting([*PROMPT, *b"hello", END]))
     pipeline = byte_pipeline(target, [ScriptedDrafter(lambda tokens: [END] * 4)])
     result = pipeline.generate(PROMPT, draft_length=4)
     assert (result.text, result.stats.accepted) == ("hello", 1)

@@ -1,4 +1,4 @@
-"""Speculation never changes the ids, on real backends."""
+"""Speculation never changes the ids, on real devices."""
 
 import numpy as np
 import pytest
@@ -36,10 +36,10 @@ def test_every_drafter_and_length_gives_the_plain_ids(bundle, sampling):
 
 
 def test_a_later_token_does_not_move_earlier_rows(bundle):
-    backend = open_parts(bundle).backends["target"]
-    prefill(backend, 0, 0, list(range(10, 50)))
-    first = rows_of(backend, 40, [5, 6, 7, 8, 9])
-    second = rows_of(backend, 40, [5, 6, 7, 8, 300])
+    device = open_parts(bundle).devices["target"]
+    prefill(device, 0, 0, list(range(10, 50)))
+    first = rows_of(device, 40, [5, 6, 7, 8, 9])
+    second = rows_of(device, 40, [5, 6, 7, 8, 300])
     assert np.array_equal(first[:4], second[:4])
     assert not np.array_equal(first[4], second[4])
 
@@ -48,13 +48,16 @@ def test_logits_depend_on_neither_width_nor_prefill_nor_threads(bundle):
     tokens = np.random.default_rng(0).integers(3, 320, 208).tolist()
 
     def last_logits(width, threads, prefilled=0):
-        backend = open_parts(bundle, threads=threads).backends["target"]
-        for start in range(0, prefilled, backend.prefill_chunk):
+        device = open_parts(bundle, threads=threads).devices["target"]
+        for start in range(0, prefilled, device.limits.prefill_chunk):
             prefill(
-                backend, 0, start, tokens[start : min(prefilled, start + backend.prefill_chunk)]
+                device,
+                0,
+                start,
+                tokens[start : min(prefilled, start + device.limits.prefill_chunk)],
             )
         starts = range(prefilled, len(tokens), width)
-        return np.vstack([rows_of(backend, s, tokens[s : s + width]) for s in starts])[-8:]
+        return np.vstack([rows_of(device, s, tokens[s : s + width]) for s in starts])[-8:]
 
     expected = last_logits(1, threads=1)
     for width, threads, prefilled in [(2, 1, 0), (5, 2, 0), (16, 3, 0), (1, 2, 193), (3, 2, 200)]:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import draftline
-from draftline.backends.host_logits import HostLogits
 from draftline.bundle.folder import open_bundle
+from draftline.devices.host_logits import HostLogits
 from draftline.drafters.foreign_guesses import completions
 from draftline.planning.tree import Node
 from draftline.text.translation import Translation

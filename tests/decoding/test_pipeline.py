@@ -9,7 +9,7 @@ import pytest
 import draftline
 from draftline import DeviceError, DraftlineError, OptionError, PromptError
 from support.bundles import STORY, export
-from support.scripted import ScriptedBackend, byte_pipeline, chaotic
+from support.scripted import ScriptedDevice, byte_pipeline, chaotic
 
 OTHER = "the ships that sailed"
 
@@ -83,10 +83,10 @@ def test_another_thread_can_cancel_a_prefill():
         closer.join()
         return 0
 
-    target = ScriptedBackend(chaotic(), cost=cancel_once)
+    target = ScriptedDevice(chaotic(), cost=cancel_once)
     stream = byte_pipeline(target).stream([1] * 100)
     assert list(stream) == []
-    assert (target.prefilled, target.widths) == (target.prefill_chunk, [])
+    assert (target.prefilled, target.widths) == (target.limits.prefill_chunk, [])
 
 
 def test_a_closed_pipeline_says_so(pipeline):
@@ -185,7 +185,7 @@ def test_a_bundle_with_no_draft_still_looks_up(tmp_path, tiny_target):
 
 
 def test_missing_kernels_are_announced(tiny_bundle, monkeypatch, caplog):
-    monkeypatch.setattr("draftline.backends.cpu.library.find_library", lambda: None)
+    monkeypatch.setattr("draftline.devices.cpu.library.find_library", lambda: None)
     with draftline.load(tiny_bundle()) as pipeline:
         assert len(pipeline.generate(STORY, max_tokens=3).token_ids) == 3
     assert "stock operators, because Draftline was installed without its kernels" in caplog.text

@@ -8,7 +8,7 @@ from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter
 from draftline.planning.calibration import Calibration, log_odds
 from draftline.planning.verify_cost import VerifyCost
-from support.scripted import ScriptedBackend, blend, byte_pipeline, chaotic, reciting
+from support.scripted import ScriptedDevice, blend, byte_pipeline, chaotic, reciting
 
 TARGET = chaotic(256, spread=4)
 GOOD_DRAFT = blend(TARGET, chaotic(256, seed=1, spread=4), 0.25)
@@ -24,8 +24,8 @@ def steep(rows):
 
 
 def pair(draft_model, cost=flat, step=0.004, trees=True):
-    target = ScriptedBackend(TARGET, cost=cost, trees=trees)
-    draft = ScriptedBackend(draft_model, cost=lambda rows: step * (0.9 + 0.1 * rows), trees=trees)
+    target = ScriptedDevice(TARGET, cost=cost, trees=trees)
+    draft = ScriptedDevice(draft_model, cost=lambda rows: step * (0.9 + 0.1 * rows), trees=trees)
     draft.clock = target.clock
     return byte_pipeline(target, [ModelDrafter(draft)]), target, draft
 
@@ -93,7 +93,7 @@ def test_a_slow_first_pass_of_each_width_does_not_keep_passes_narrow():
 def test_lookup_copies_from_the_prompt():
     passage = b"A ferry crosses to the island twice a day, if the wind allows it."
     script = [*passage, *b"\n\n", *passage]
-    pipeline = byte_pipeline(ScriptedBackend(reciting(script)), [LookupDrafter()])
+    pipeline = byte_pipeline(ScriptedDevice(reciting(script)), [LookupDrafter()])
     result = pipeline.generate(script[: len(passage) + 2], max_tokens=len(passage))
     assert result.text.encode() == passage
     assert result.stats.tokens_per_round > 5

@@ -13,7 +13,7 @@ from draftline.drafters.lookup import LookupDrafter
 from draftline.drafters.model import ModelDrafter, ModelSession
 from support.bundles import STORY, export
 from support.scripted import (
-    ScriptedBackend,
+    ScriptedDevice,
     ScriptedDrafter,
     blend,
     byte_pipeline,
@@ -31,8 +31,8 @@ def greedy(model, prompt, count):
     return tokens[len(prompt) :]
 
 
-def free_draft(model, **backend):
-    return ModelDrafter(ScriptedBackend(model, cost=lambda rows: 0, **backend))
+def free_draft(model, **device):
+    return ModelDrafter(ScriptedDevice(model, cost=lambda rows: 0, **device))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def free_draft(model, **backend):
 def test_tokens_per_round_follow_leviathans_formula(rate, length, expected):
     chance = random.Random(0)
     drafter = ScriptedDrafter(lambda tokens: [int(chance.random() >= rate) for _ in range(length)])
-    pipeline = byte_pipeline(ScriptedBackend(lambda tokens: (1, 0)), [drafter])
+    pipeline = byte_pipeline(ScriptedDevice(lambda tokens: (1, 0)), [drafter])
     runs = [pipeline.generate([0], max_tokens=1000, draft_length=length).stats for _ in range(30)]
     measured = sum(stats.new_tokens for stats in runs) / sum(stats.rounds for stats in runs)
     assert (1 - rate ** (length + 1)) / (1 - rate) == pytest.approx(expected, abs=0.005)
@@ -67,7 +67,7 @@ requests = st.tuples(
 )
 def test_rollback_leaves_exactly_the_kept_tokens(sequence, slots, trees, draft_context, page):
     model = chaotic(4)
-    target = ScriptedBackend(
+    target = ScriptedDevice(
         model, contexts=slots, page_size=page, trees=trees[0], max_rows=8, max_context=45
     )
     draft = free_draft(
@@ -98,7 +98,7 @@ def test_every_proposal_comes_from_the_right_context(trees, page_size, monkeypat
             checked.append(node.depth)
             super()._propose(tree, node, logits)
 
-    target = ScriptedBackend(blend(model, chaotic(4, seed=1), 0.2), trees=trees)
+    target = ScriptedDevice(blend(model, chaotic(4, seed=1), 0.2), trees=trees)
     monkeypatch.setattr("draftline.drafters.model.ModelSession", Checked)
     drafter = free_draft(model, trees=trees, page_size=page_size)
     pipeline = byte_pipeline(target, [LookupDrafter(), drafter])
@@ -159,7 +159,7 @@ def test_prompts_that_end_just_short_of_the_context(tiny_bundle, precision):
 
 def test_a_draft_with_a_shorter_context_hands_over_to_the_target():
     model = chaotic()
-    pipeline = byte_pipeline(ScriptedBackend(model), [free_draft(model, max_context=20)])
+    pipeline = byte_pipeline(ScriptedDevice(model), [free_draft(model, max_context=20)])
     chunks = list(pipeline.stream([1, 2], max_tokens=60, draft_length=4))
     assert [chunk.token_id for chunk in chunks] == greedy(model, [1, 2], 60)
     assert chunks[0].source == "model"
@@ -171,7 +171,7 @@ def test_a_draft_with_a_shorter_context_hands_over_to_the_target():
     "sampling", [{}, {"temperature": 1}, {"temperature": 1, "acceptance": "rejection"}]
 )
 def test_logits_that_are_not_finite_are_an_error(value, sampling):
-    target = ScriptedBackend(lambda tokens: [1, 2, value if tokens[0] == 2 else 3])
+    target = ScriptedDevice(lambda tokens: [1, 2, value if tokens[0] == 2 else 3])
     pipeline = byte_pipeline(target)
     with pytest.raises(NumericalError, match="NaN or infinite"):
         pipeline.generate([2], **sampling)
@@ -180,7 +180,7 @@ def test_logits_that_are_not_finite_are_an_error(value, sampling):
 
 def test_statistics_count_each_round():
     script = list(b"> abcdefghijklmnop")
-    target = ScriptedBackend(reciting(script), cost=lambda rows: 0.5)
+    target = ScriptedDevice(reciting(script), cost=lambda rows: 0.5)
     stats = (
         byte_pipeline(target, [right_for(2, script)])
         .generate(script[:2], max_tokens=12, draft_length=3)
@@ -193,7 +193,7 @@ def test_statistics_count_each_round():
 
 
 def test_a_shared_prefix_is_not_prefilled_again():
-    target = ScriptedBackend(chaotic())
+    target = ScriptedDevice(chaotic())
     pipeline = byte_pipeline(target)
     first = [1] * 50
     answer = pipeline.generate(first, max_tokens=10).token_ids
@@ -203,7 +203,7 @@ def test_a_shared_prefix_is_not_prefilled_again():
 
 
 def test_slots_keep_conversations_warm_and_drop_the_oldest():
-    pipeline = byte_pipeline(ScriptedBackend(chaotic(), contexts=2))
+    pipeline = byte_pipeline(ScriptedDevice(chaotic(), contexts=2))
 
     def visit(name, length):
         return pipeline.generate([0] * 5 + [name] * (length + 1), max_tokens=1).stats.cached_tokens

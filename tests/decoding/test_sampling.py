@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from draftline import Options
 from draftline.arrays import top_ids
-from draftline.backends.host_logits import HostLogits
+from draftline.devices.host_logits import HostLogits
 from draftline.sampling.noise import LARGEST_NOISE, gumbel_noise
 from draftline.sampling.sampler import Sampler
-from support.scripted import ScriptedBackend, byte_pipeline, chaotic, right_for
+from support.scripted import ScriptedDevice, byte_pipeline, chaotic, right_for
 
 VOCAB = 3000
 
@@ -89,7 +89,7 @@ def test_top_ids_is_a_stable_sort(seed, count, size):
 )
 def test_each_option_gives_the_plain_result_wherever_a_draft_fails(option, sampling):
     def generate(drafters, **options):
-        pipeline = byte_pipeline(ScriptedBackend(chaotic(12)), drafters)
+        pipeline = byte_pipeline(ScriptedDevice(chaotic(12)), drafters)
         return pipeline.generate([1, 2], max_tokens=30, **sampling, **options)
 
     plain = generate([], **option)
@@ -104,7 +104,7 @@ def test_each_option_gives_the_plain_result_wherever_a_draft_fails(option, sampl
 
 def test_logprobs_and_perplexity_are_the_raw_models():
     p = np.array([0.5, 0.3, 0.2])
-    pipeline = byte_pipeline(ScriptedBackend(lambda tokens: np.log(p) + 7))
+    pipeline = byte_pipeline(ScriptedDevice(lambda tokens: np.log(p) + 7))
     result = pipeline.generate([0], max_tokens=4, logprobs=2, logit_bias={2: 50})
     assert result.token_ids == [2] * 4
     assert result.logprobs[0].logprob == pytest.approx(np.log(0.2), abs=1e-5)

@@ -9,10 +9,11 @@ from unittest.mock import patch
 import pytest
 
 from draftline.api.loading import choose_settings
-from draftline.backends import cuda, tensorrt
-from draftline.backends.gpu.driver import Gpu
-from draftline.backends.tensorrt.engines import GRAPH_VARIABLE
 from draftline.bundle.folder import open_bundle
+from draftline.devices.nvidia.driver import Gpu
+from draftline.devices.onnxruntime import cuda_provider
+from draftline.devices.tensorrt.engines import GRAPH_VARIABLE
+from draftline.devices.tensorrt.opening import build_engines
 from draftline.errors import DeviceError
 from gpu.double import fake_gpu
 from support.bundles import open_parts
@@ -39,18 +40,18 @@ def why_no_gpu():
 
 @contextmanager
 def cuda_on_cpu():
-    """The `cuda` backend's own code, with the CPU provider in the CUDA provider's place."""
+    """The `cuda` device's own code, with the CPU provider in the CUDA provider's place."""
     with (
         fake_gpu(),
-        patch.multiple(cuda, PROVIDER="CPUExecutionProvider", MEMORY="cpu"),
-        patch.object(cuda.ort, "preload_dlls"),
+        patch.multiple(cuda_provider, PROVIDER="CPUExecutionProvider", MEMORY="cpu"),
+        patch.object(cuda_provider.ort, "preload_dlls"),
     ):
         yield
 
 
 @contextmanager
 def loaded_on_cpu(folder, graph, **settings):
-    """The real backend, computing `graph` ("portable", "fused" or "cuda") on the CPU provider."""
+    """The real device, computing `graph` ("portable", "fused" or "cuda") on the CPU provider."""
     with ExitStack() as stack:
         stack.enter_context(cuda_on_cpu() if graph == "cuda" else fake_gpu())
         stack.enter_context(patch.dict(os.environ, {GRAPH_VARIABLE: graph}))
@@ -66,4 +67,4 @@ def compile_with_rtx(folder, graph, engine_cache, sm=86):
     bundle = open_bundle(folder)
     settings = replace(choose_settings(bundle), engine_cache=engine_cache)
     with patch.dict(os.environ, {GRAPH_VARIABLE: graph}):
-        return tensorrt.build_engines(bundle, settings, sm)
+        return build_engines(bundle, settings, sm)

@@ -1,4 +1,4 @@
-"""The real backends and cuda-bindings, over a driver and an engine that do nothing.
+"""The real devices and cuda-bindings, over a driver and an engine that do nothing.
 
 The driver stays loaded for good, so this belongs in a process of its own.
 """
@@ -12,13 +12,13 @@ from unittest.mock import patch
 
 import numpy as np
 
-from draftline.backends.gpu.driver import Gpu
-from draftline.backends.gpu_kernels import kernels
-from draftline.backends.gpu_kernels.arguments import TOP
-from draftline.backends.gpu_kernels.backend import GpuKernelBackend
-from draftline.backends.gpu_kernels.buffers import Sizes
-from draftline.backends.tensorrt.backend import TensorRtBackend
-from draftline.bundle.program_reader import read_program
+from draftline.bundle.program_file import read_program
+from draftline.bundle.weights_file import WeightsFile
+from draftline.devices.cuda import kernels
+from draftline.devices.cuda.arguments import MOST_SEGMENT_ROWS, TOP
+from draftline.devices.cuda.device import CudaDevice
+from draftline.devices.nvidia.driver import Gpu
+from draftline.devices.tensorrt.device import TensorRtDevice
 
 
 def load_null_driver():
@@ -33,38 +33,36 @@ def load_null_driver():
     return gpu
 
 
-def null_backend(gpu, bundle, settings, role, graph):
+def null_device(gpu, bundle, settings, role, graph):
     """Every row of every pass names the same best tokens, so every draft is accepted."""
     engine = SimpleNamespace(
         file=SimpleNamespace(role=role, graph=graph, key=SimpleNamespace(target="no engine")),
         scratch_bytes=1,
         **dict.fromkeys(("new_context", "bind", "enqueue", "close"), lambda *arguments: None),
     )
-    backend = TensorRtBackend(gpu, engine, bundle, settings)
-    summary = backend._summary.host
+    device = TensorRtDevice(gpu, engine, bundle, settings)
+    summary = device._summary.host
     ranks = np.arange(summary["top_ids"].shape[1])
     summary["top_ids"][:], summary["top_logits"][:] = 100 + ranks, -ranks
     summary["log_sum_exp"][:] = 0.5
-    return backend
+    return device
 
 
-def null_kernel_backend(gpu, bundle, settings, role):
+def null_kernel_device(gpu, bundle, settings, role):
     """Likewise, on the CUDA kernels. None is compiled, since none runs."""
     model = bundle.manifest.models[role]
-    most_rows = model.max_rows(bundle.manifest.max_draft)
-    sizes = Sizes(settings.max_context, settings.pages_of(model), most_rows)
+    limits = settings.paged_limits(model, bundle.manifest.max_draft, MOST_SEGMENT_ROWS)
+    parts = (read_program(bundle, role), WeightsFile(bundle.folder / model.weights))
     with patch.object(kernels, "load_module", lambda gpu, stream, *_: stream.load_module(b"none")):
-        backend = GpuKernelBackend(
-            gpu, read_program(bundle, role), role, sizes, settings.engine_cache
-        )
-    floats, ranks = backend._summaries, np.arange(TOP)
+        device = CudaDevice(gpu, *parts, role, limits, settings.engine_cache)
+    floats, ranks = device._summaries, np.arange(TOP)
     floats.view(np.int32)[:, :TOP], floats[:, TOP : 2 * TOP] = 100 + ranks, -3 * ranks
     floats[:, -2], floats.view(np.int32)[:, -1] = 0.05, -1
-    return backend
+    return device
 
 
-def summary_of(backend):
+def summary_of(device):
     """The host's copy of each row's best ids and logits, which no pass overwrites here."""
-    if not backend.is_paged:
-        return backend._summary.host["top_ids"], backend._summary.host["top_logits"]
-    return backend._summaries.view(np.int32)[:, :TOP], backend._summaries[:, TOP : 2 * TOP]
+    if isinstance(device, TensorRtDevice):
+        return device._summary.host["top_ids"], device._summary.host["top_logits"]
+    return device._summaries.view(np.int32)[:, :TOP], device._summaries[:, TOP : 2 * TOP]

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-import draftline.backends
+import draftline.devices
 from gpu.double import tensorrt as double
 
 TESTS = Path(__file__).parents[1]
 INSTALLED = TESTS.parent / ".venv-nvidia"
-BACKENDS = Path(draftline.backends.__file__).parent
+DEVICES = Path(draftline.devices.__file__).parent
 LINKED = """createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL
 createNvOnnxParserRefitter_INTERNAL createNvOnnxParser_INTERNAL getBuilderPluginRegistry
 getNvOnnxParserVersion getPluginRegistry initLibNvInferPlugins"""
@@ -123,34 +123,34 @@ def test_all_that_the_double_offers_is_in_the_real_tensorrt(empty_libraries, rel
 EXERCISE = """
 import json, sys
 from pathlib import Path
-from draftline.backends.gpu import driver, stream
+from draftline.devices.nvidia import driver, stream
 from draftline.bundle.folder import open_bundle
 from draftline.api.loading import choose_settings
 from support.passes import keep, prefill, verify
-from gpu.null_gpu import load_null_driver, null_backend, null_kernel_backend
+from gpu.null_gpu import load_null_driver, null_device, null_kernel_device
 
 called, call = set(), driver.call
 driver.call = stream.call = lambda f, *arguments: called.add(f.__name__) or call(f, *arguments)
 gpu, bundle = load_null_driver(), open_bundle(sys.argv[1])
 assert (gpu.bus_id(), gpu.available_memory(), gpu.cuda_version) == ("null", 1 << 36, (13, 6))
-backend = null_backend(gpu, bundle, choose_settings(bundle), "target", "portable")
-prefill(backend, 0, 0, [1, 2, 3])
-verify(backend, 0, 3, [4, 5], [-1, -1], [1])[0].full()
-keep(backend, 0, 3, [1])
-backend._cache.erase(0, 4)
-backend.close()
+device = null_device(gpu, bundle, choose_settings(bundle), "target", "portable")
+prefill(device, 0, 0, [1, 2, 3])
+verify(device, 0, 3, [4, 5], [-1, -1], [1])[0].full()
+keep(device, 0, 3, [1])
+device._cache.erase(0, 4)
+device.close()
 bundle, gpu.sm = open_bundle(sys.argv[2]), 90
-backend = null_kernel_backend(gpu, bundle, choose_settings(bundle), "target")
-verify(backend, 0, 0, [4, 5], [-1, -1], [1])[0].full()
-backend._stream.copy(256, 512, 8)
-backend.close()
+device = null_kernel_device(gpu, bundle, choose_settings(bundle), "target")
+verify(device, 0, 0, [4, 5], [-1, -1], [1])[0].full()
+device._stream.copy(256, 512, 8)
+device.close()
 print(json.dumps([sorted(called), driver.cuda.__file__]))
 """
 
 
 @pytest.mark.parametrize("packages", ["cuda-12.8", ""], ids=["12.8", "current"])
 def test_every_cuda_call_passes_through_the_real_bindings(gpu_bundle, tiny_bundle, packages):
-    sources = "".join(path.read_text() for path in BACKENDS.rglob("*.py"))
+    sources = "".join(path.read_text() for path in DEVICES.rglob("*.py"))
     called, file = run_python(EXERCISE, gpu_bundle(), tiny_bundle(), packages=packages)
     assert packages in file
     assert set(called) == set(re.findall(r"\bcu[A-Z]\w+", sources)) - {"cuDNN"}

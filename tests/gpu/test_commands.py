@@ -1,4 +1,4 @@
-"""`run`, `check`, `bench` and `doctor` with GPU bundles, and the `cuda` backend's guards."""
+"""`run`, `check`, `bench` and `doctor` with GPU bundles, and the `cuda` device's guards."""
 
 import json
 import sys
@@ -10,12 +10,12 @@ import pynvml
 import pytest
 
 import draftline
-from draftline.backends import cuda
-from draftline.backends.cpu import library as kernels
 from draftline.bench.power import find_power_meter
-from draftline.cli import findings as check
+from draftline.devices.cpu import library as kernels
+from draftline.devices.onnxruntime import cuda_provider
 from draftline.errors import DeviceError
 from draftline.system import jetson
+from draftline.verify import findings as check
 from draftline_export.recipe import make_recipe
 from gpu.double import JETPACK_6, fake_gpu
 from gpu.helpers import cuda_on_cpu, loaded_on_cpu, why_no_gpu
@@ -41,12 +41,12 @@ def test_cuda_never_runs_on_the_cpu_provider(gpu_bundle, monkeypatch):
     with fake_gpu():
         with pytest.raises(DeviceError, match="no CUDA provider"):
             draftline.load(gpu_bundle("fp16", "cuda"))
-        monkeypatch.setattr(cuda, "require_provider", lambda: None)
+        monkeypatch.setattr(cuda_provider, "require_provider", lambda: None)
         with pytest.raises(DeviceError, match="couldn't start its CUDA provider"):
             draftline.load(gpu_bundle("fp16", "cuda"))
 
 
-def test_the_cuda_backend_decodes_to_the_end_of_its_context(gpu_bundle):
+def test_the_cuda_device_decodes_to_the_end_of_its_context(gpu_bundle):
     with loaded_on_cpu(gpu_bundle("fp16", "cuda"), "cuda", max_context=80) as loaded:
         plain = loaded.pipeline.generate(STORY, drafter="none")
         drafted = loaded.pipeline.generate(STORY, drafter="model", draft_length=4)
@@ -57,7 +57,7 @@ def test_the_cuda_backend_decodes_to_the_end_of_its_context(gpu_bundle):
 def test_cuda_refuses_a_window_on_an_onnx_runtime_that_widens_it(tmp_path, monkeypatch):
     source = write_checkpoint(tmp_path / "source", family="mistral", sliding_window=8)
     bundle = export(tmp_path / "bundle", source, device="cuda", precision="fp16")
-    monkeypatch.setattr(cuda.ort, "__version__", "1.23.2")
+    monkeypatch.setattr(cuda_provider.ort, "__version__", "1.23.2")
     with cuda_on_cpu(), pytest.raises(DeviceError, match=r"sliding window.*1\.24"):
         draftline.load(bundle)
 
@@ -184,7 +184,7 @@ def test_doctor_says_what_is_missing(cli, monkeypatch):
     assert status == 0
     assert "without its kernels; install GCC or Clang" in missing[0]
     assert "install NVIDIA's driver" in missing[1]
-    monkeypatch.delitem(sys.modules, "draftline.backends.onnx_runtime")
+    monkeypatch.delitem(sys.modules, "draftline.devices.onnxruntime.library")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     status, out, _ = cli("doctor")
     assert status == 1

@@ -12,9 +12,9 @@ from unittest.mock import Mock, call, patch
 import pytest
 
 import draftline
-from draftline.backends.gpu import driver
-from draftline.backends.tensorrt import library
-from draftline.backends.tensorrt.engine import TensorRtEngine
+from draftline.devices.nvidia import driver
+from draftline.devices.tensorrt import library
+from draftline.devices.tensorrt.engine import TensorRtEngine
 from draftline.errors import BundleError, DeviceError
 from gpu.double import JETPACK_6, JETPACK_7, fake_gpu
 from gpu.double import tensorrt as double
@@ -177,7 +177,7 @@ def test_timings_carry_over_and_damaged_ones_are_dropped(gpu_bundle, engines):
 def test_a_jetson_counts_system_memory_and_bounds_the_builder(bundle, monkeypatch):
     monkeypatch.setattr(driver, "usable_memory", lambda: 5_000_000_000)
     dropped = []
-    monkeypatch.setattr("draftline.backends.tensorrt.engines.drop_cached_pages", dropped.append)
+    monkeypatch.setattr("draftline.devices.tensorrt.engines.drop_cached_pages", dropped.append)
     with fake_gpu(JETPACK_6, integrated=True, free=100_000_000) as device:
         draftline.load(bundle).close()
     assert device.trt.world.builds[0].limits == {"WORKSPACE": 1 << 30}
@@ -258,7 +258,7 @@ def test_a_cache_too_long_for_a_strided_copy_is_refused(bundle):
 
 
 def test_a_profile_that_cant_be_selected_is_a_device_error(bundle, monkeypatch):
-    monkeypatch.setattr("draftline.backends.tensorrt.backend.VERIFY", 2)
+    monkeypatch.setattr("draftline.devices.tensorrt.device.VERIFY", 2)
     with pytest.raises(DeviceError, match="select a profile: no such profile"):
         built_by_loading(bundle)
 
@@ -294,7 +294,7 @@ def test_tensorrt_rtx_specializes_eagerly_and_keeps_its_kernels(tmp_path):
 
 
 def test_a_cache_that_moves_rows_wrongly_is_refused(bundle, monkeypatch):
-    monkeypatch.setattr("draftline.backends.tensorrt.cache.DeviceCache.keep", lambda *_: None)
+    monkeypatch.setattr("draftline.devices.tensorrt.cache.DeviceCache.keep", lambda *_: None)
     with pytest.raises(DeviceError, match="too far"):
         built_by_loading(bundle)
 
@@ -307,7 +307,7 @@ def test_the_portable_graph_stands_in_for_a_failing_fused_one(bundle, caplog, fa
         else:
             getattr(device.trt.world, fault).append("fused")
         loaded = open_parts(bundle)
-        assert "portable" in loaded.backends["target"].description
+        assert "portable" in loaded.devices["target"].description
         assert loaded.pipeline.generate(STORY, max_tokens=4).token_ids
         loaded.pipeline.close()
     assert "trying the next graph" in caplog.text

@@ -9,16 +9,17 @@ import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from draftline.backends.reference_run import sequence_logits
-from draftline.backends.tensorrt.library import find_library
 from draftline.bundle.reference import log_softmax, mean_kl
+from draftline.devices.checks.reference_run import sequence_logits
+from draftline.devices.tensorrt.library import find_library
 from draftline.errors import DeviceError, ExportError
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.tensors import Tensor
-from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.lowerings.eager import EagerRun
+from draftline_export.models.blueprint import Blueprint
 from draftline_export.models.families import describe
-from draftline_export.models.layers import Norm
+from draftline_export.models.layers import NormSpec
 from draftline_export.models.rope import Rope
 from draftline_export.routes import family as family_route
 from gpu.double import fake_gpu
@@ -40,22 +41,22 @@ def path_to(row):
     return [] if row < 0 else [*path_to(PARENTS[row]), row]
 
 
-def assert_matches(backend, expected_after):
+def assert_matches(device, expected_after):
     """Prefill, chains across a span's edge, a tree, a kept branch and a rollback."""
 
     def compare(actual, expected):
         assert mean_kl(log_softmax(expected), log_softmax(actual)) < KL_LIMIT
 
-    compare(sequence_logits(backend, TEXT, 235), expected_after(TEXT)[235:])
+    compare(sequence_logits(device, TEXT, 235), expected_after(TEXT)[235:])
     prefix = TEXT[:40]
-    if backend.supports_trees:
+    if device.limits.trees:
         paths = [prefix + [TREE[step] for step in path_to(row)] for row in range(len(TREE))]
         expected = np.stack([expected_after(path)[-1] for path in paths])
-        compare(rows_of(backend, 40, TREE, PARENTS), expected)
-        keep(backend, 0, 40, path_to(7))
+        compare(rows_of(device, 40, TREE, PARENTS), expected)
+        keep(device, 0, 40, path_to(7))
         prefix = paths[7]
-    compare(rows_of(backend, len(prefix), [7, 8, 9]), expected_after([*prefix, 7, 8, 9])[-3:])
-    compare(rows_of(backend, 20, [5]), expected_after([*TEXT[:20], 5])[-1:])
+    compare(rows_of(device, len(prefix), [7, 8, 9]), expected_after([*prefix, 7, 8, 9])[-3:])
+    compare(rows_of(device, 20, [5]), expected_after([*TEXT[:20], 5])[-1:])
 
 
 def stored_matrix(graph_file, matrix):
@@ -96,7 +97,7 @@ def test_each_graph_matches_transformers(gpu_bundle, tiny_target, tmp_path, grap
     file = bundle / f"target.{graph}.onnx"
     source = rounded_checkpoint(tiny_target, file, precision, tmp_path / "rounded")
     with loaded_on_cpu(bundle, graph) as loaded:
-        target = loaded.backends["target"]
+        target = loaded.devices["target"]
         assert graph in target.description
         assert_matches(target, lambda tokens: transformers_logits(source, tokens))
 
@@ -111,7 +112,7 @@ def every_layer(tmp_path_factory):
     random = np.random.default_rng(1)
     gains = {size: random.normal(0, 0.2, size).astype(np.float32) for size in (16, 64)}
     edit_tensors(source, lambda tensors: tensors.update({f"gain{n}": g for n, g in gains.items()}))
-    head, wide = (Norm(Tensor(f"gain{size}", (size,)), 1e-5, offset=1.0) for size in gains)
+    head, wide = (NormSpec(Tensor(f"gain{size}", (size,)), 1e-5, offset=1.0) for size in gains)
     plain = describe(Source(str(source), None))
     attentions = (
         {"window": 3, "query_norm": head, "key_norm": head, "scale": 0.4},
@@ -137,7 +138,7 @@ def every_layer(tmp_path_factory):
         for device in ("tensorrt", "cuda"):
             export(folder / device, source, device=device, precision="fp16", max_context=301)
     checkpoint = Checkpoint(Source(str(source), None))
-    return folder, lambda tokens: model.logits(EagerLowering(checkpoint, tokens))
+    return folder, lambda tokens: EagerRun(Blueprint(model, checkpoint), tokens).logits
 
 
 def edit_tensors(checkpoint, edit):
@@ -152,7 +153,7 @@ def test_every_kind_of_layer_matches_the_eager_lowering(every_layer, graph):
     if graph == "cuda":
         pytest.importorskip("onnxruntime", "1.24")  # before that, its windows are refused
     with loaded_on_cpu(folder / ("cuda" if graph == "cuda" else "tensorrt"), graph) as loaded:
-        assert_matches(loaded.backends["target"], expected_after)
+        assert_matches(loaded.devices["target"], expected_after)
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -242,7 +243,7 @@ def test_a_residual_whose_square_overflows_fp16_is_fine(tmp_path, graph):
     device = "cuda" if graph == "cuda" else "tensorrt"
     bundle = export(tmp_path / "bundle", source, device=device, precision="fp16")
     with loaded_on_cpu(bundle, graph) as loaded:
-        actual = sequence_logits(loaded.backends["target"], TEXT[:16])
+        actual = sequence_logits(loaded.devices["target"], TEXT[:16])
     np.testing.assert_allclose(actual, transformers_logits(source, TEXT[:16]), atol=0.05)
 
 

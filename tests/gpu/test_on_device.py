@@ -3,12 +3,12 @@
 import pytest
 
 import draftline
-from draftline.backends.cuda import require_provider
-from draftline.backends.gpu.driver import Gpu
-from draftline.backends.tensorrt.engines import GRAPH_VARIABLE
-from draftline.backends.tensorrt.library import find_library
-from draftline.cli.findings import check_references, check_speculation
+from draftline.devices.nvidia.driver import Gpu
+from draftline.devices.onnxruntime.cuda_provider import require_provider
+from draftline.devices.tensorrt.engines import GRAPH_VARIABLE
+from draftline.devices.tensorrt.library import find_library
 from draftline.errors import DeviceError
+from draftline.verify.findings import check_references, check_speculation
 from gpu.helpers import GRAPHS, why_no_gpu
 from gpu.test_graphs import assert_matches
 from support.bundles import REAL_MODEL, STORY, export, open_parts
@@ -35,7 +35,7 @@ def device(request, monkeypatch):
 def test_prefill_chains_trees_and_rollback_match_transformers(device, gpu_bundle, tiny_target):
     loaded = open_parts(gpu_bundle("fp16", device))
     with loaded.pipeline:
-        assert_matches(loaded.backends["target"], lambda ids: transformers_logits(tiny_target, ids))
+        assert_matches(loaded.devices["target"], lambda ids: transformers_logits(tiny_target, ids))
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])

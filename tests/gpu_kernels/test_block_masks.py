@@ -6,12 +6,12 @@ from itertools import product
 import numpy as np
 import pytest
 
-from draftline.backends.base import Segment
-from draftline.backends.cpu.direct import run_text
-from draftline.backends.reference_run import first_pages, stacked
-from draftline.bundle.program import Attention
+from draftline.devices.base import Segment
+from draftline.devices.checks.reference_run import first_pages, stacked
+from draftline.devices.cpu.reference import run_text
+from draftline.program.steps import Attention
 from gpu.emulator import needs_emulator
-from gpu_kernels.helpers import PROGRAMS, on_both
+from gpu_kernels.helpers import MODELS, on_both
 from heads import published
 from support.bundles import export
 from support.tiny import edit_json
@@ -22,16 +22,16 @@ WINDOW, ROWS = 5, 12
 
 @pytest.mark.parametrize(("sees_all", "from_last"), MASKS)
 def test_an_input_changes_exactly_the_rows_that_see_it(sees_all, from_last):
-    program = PROGRAMS["attention, heads of 64"]
+    program, weights = MODELS["attention, heads of 64"]
     mask = {"window": WINDOW, "sees_all": sees_all, "window_from_last": from_last}
     steps = [replace(s, **mask) if isinstance(s, Attention) else s for s in program.steps]
     program, tokens = replace(program, steps=steps), list(range(ROWS))
     states = np.random.default_rng(0).normal(size=(ROWS, 64)).astype(np.float32)
-    before = run_text(program, tokens, states)[0]
+    before = run_text(program, weights, tokens, states)[0]
     for key in range(ROWS):
         changed = states.copy()
         changed[key] *= -1
-        after = run_text(program, tokens, changed)[0]
+        after = run_text(program, weights, tokens, changed)[0]
         oldest = [min(ROWS - WINDOW, row) if from_last else row - WINDOW + 1 for row in range(ROWS)]
         seen_by = [oldest[row] <= key and (sees_all or key <= row) for row in range(ROWS)]
         assert (before != after).any(axis=1).tolist() == seen_by
@@ -60,14 +60,14 @@ def test_the_gpu_gives_the_cpus_bits(sees_all, from_last, driver, sources, tmp_p
     results = []
     with on_both(export(tmp_path / "bundle", sources.target, dflash=head)) as sides:
         for side in sides:
-            backend, random = side.backends["dflash"], np.random.default_rng(0)
+            device, random = side.devices["dflash"], np.random.default_rng(0)
             width, start, logits = side.bundle.manifest.models["dflash"].states_in, 0, []
             # The later windows lie across the edge of a span, and beyond it.
             for rows in (6, 20, 90, 90, 44, 9, 6, 20):
                 states = random.normal(size=(rows, width)).astype(np.float32)
                 wanted, tokens = range(max(0, rows - 8), rows), range(3, 3 + rows)
-                segment = Segment.chain(first_pages(backend), start, list(tokens), wanted, states)
-                logits.append(stacked(backend.forward([segment])[0]).tobytes())
+                segment = Segment.chain(first_pages(device), start, list(tokens), wanted, states)
+                logits.append(stacked(device.submit([segment]).wait()[0]).tobytes())
                 start += rows
             results.append(logits)
     assert results[0] == results[1]

@@ -12,20 +12,20 @@ from pathlib import Path
 import pytest
 
 import draftline
-from draftline.backends.gpu_kernels import compiler
-from draftline.backends.gpu_kernels.arguments import KERNELS
-from draftline.backends.gpu_kernels.kernels import WARPS_IN_A_BLOCK, Kernels
-from draftline.backends.gpu_kernels.layout import kernel_definitions
-from draftline.bench.gpu_test.random_models import DRAFT, TARGET, random_model
+from draftline.devices.cuda import compiler
+from draftline.devices.cuda.arguments import KERNELS
+from draftline.devices.cuda.kernels import WARPS_IN_A_BLOCK, Kernels
+from draftline.devices.cuda.layout import kernel_definitions
+from draftline.verify.gpu_report.random_models import DRAFT, TARGET, random_model
 from gpu.double import fake_gpu
 from gpu.double.cuda import cubin_architecture
 from gpu.emulator import Emulator, emulated_gpu, kernel_names, library, listed_cubin, needs_emulator
-from gpu_kernels.helpers import PROGRAMS, loaded_program
+from gpu_kernels.helpers import MODELS, loaded_model
 
 INSTALLED = Path(__file__).parents[2] / ".venv-nvidia"
 COMPILE = """
 import json, sys
-from draftline.backends.gpu_kernels.compiler import compile_kernels, nvrtc_version
+from draftline.devices.cuda.compiler import compile_kernels, nvrtc_version
 cubin, log = compile_kernels(int(sys.argv[1]), sys.stdin.read(), "--ptxas-options=-v")
 open(sys.argv[2], "wb").write(cubin)
 print(json.dumps([nvrtc_version(), log]))
@@ -37,7 +37,7 @@ def one_of_each():
     """A kernel of each kind, in a real model's shapes where one has its format."""
     models = [random_model(TARGET, 8), random_model(TARGET, 4), random_model(DRAFT, 8)]
     kinds = {}
-    for program in (*models, *PROGRAMS.values()):
+    for program, _ in (*models, *MODELS.values()):
         for kernel in re.findall(r"^KERNEL.*?^}\n", kernel_definitions(program), re.M | re.S):
             kinds.setdefault(kernel_names(kernel)[0].partition("__")[0], kernel)
     return "".join(kinds.values())
@@ -54,7 +54,12 @@ def disassembly(cubin):
 
 @pytest.mark.parametrize(
     ("major", "sm"),
-    [*((12, sm) for sm in (80, 87, 89, 90)), *((13, sm) for sm in (80, 87, 89, 90, 110, 120))],
+    [
+        (12, 87),  # an Orin
+        (13, 110),  # a Thor, which also overlaps its launches
+        *(pytest.param(12, sm, marks=pytest.mark.long) for sm in (80, 89, 90)),
+        *(pytest.param(13, sm, marks=pytest.mark.long) for sm in (80, 87, 89, 90, 120)),
+    ],
 )
 def test_they_compile_to_wide_loads_and_tensor_cores_with_no_spills(tmp_path, major, sm):
     packages = [INSTALLED / "cuda-12.8", INSTALLED / "nvrtc-12"] if major == 12 else []
@@ -107,7 +112,7 @@ def test_an_architecture_that_cant_be_compiled_for_is_named(cli, tiny_bundle, sm
     assert status == 1 and cause in err and err.count("\n") == 1
 
 
-EMBEDDING = kernel_definitions(PROGRAMS["embedding"])
+EMBEDDING = kernel_definitions(MODELS["embedding"].program)
 
 
 def damage(file):
@@ -141,7 +146,7 @@ def test_a_cached_cubin_is_used_only_if_it_is_right(driver, monkeypatch, spoil):
             lambda sm, text: compiled.append(sm) or listed_cubin(sm, text),
         )
         for _ in range(3):
-            with loaded_program(PROGRAMS["embedding"]):
+            with loaded_model(MODELS["embedding"]):
                 if spoil and len(compiled) == 1:
                     spoil(compiler.cubin_file(None, 87, EMBEDDING))
     assert compiled == ([87, 87] if spoil else [87])
@@ -159,11 +164,11 @@ def test_block_sizes_are_timed_once_on_each_gpu(monkeypatch):
     timed, time = [], Kernels._time
     monkeypatch.setattr(compiler, "compile_kernels", listed_cubin)
     monkeypatch.setattr(Kernels, "_time", lambda *given: timed.append(1) or time(*given))
-    monkeypatch.setattr("draftline.backends.gpu_kernels.layout.GRAPH_ROWS", (8, 16))
+    monkeypatch.setattr("draftline.devices.cuda.layout.GRAPH_ROWS", (8, 16))
     counts = []
     for name in ("Orin Nano", "Orin Nano", "AGX Orin"):
         with fake_gpu(name=name, kernels=Emulator(library(), "forward")) as driver:
-            with loaded_program(PROGRAMS["int8 products, blocks of 32"]):
+            with loaded_model(MODELS["int8 products, blocks of 32"]):
                 counts.append(len(timed))
             assert not driver.leaks()
     assert counts[0] >= 2 * 3 * len(WARPS_IN_A_BLOCK) and counts[1:] == [counts[0], 2 * counts[0]]

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from draftline.bench.gpu_test import random_models, report, speed
-from draftline.bench.gpu_test.random_models import Shape
+from draftline.verify.gpu_report import random_models, report, speed
+from draftline.verify.gpu_report.random_models import Shape
 from gpu import emulator
 from gpu.emulator import emulated_gpu, needs_emulator
 from gpu.helpers import why_no_gpu
+from support.bundles import QUICK_BUILD
 
 ROOT = Path(__file__).parents[2]
 SMALL = {
@@ -26,8 +27,8 @@ SMALL = {
 def small_models(monkeypatch):
     for name, shape in SMALL.items():
         monkeypatch.setattr(random_models, name, shape)
-    first_two = list(report.operator_programs())[:2]
-    monkeypatch.setattr(report, "operator_programs", lambda: first_two)
+    first_two = list(report.operator_models())[:2]
+    monkeypatch.setattr(report, "operator_models", lambda: first_two)
     monkeypatch.setattr(speed, "REPEATS", 1)
     monkeypatch.setattr(speed, "COPY_BYTES", 1024)
 
@@ -67,7 +68,7 @@ def test_a_bare_checkout_gets_as_far_as_the_gpu(tmp_path):
     shutil.copy(ROOT / "Makefile", tmp_path)
     # With -S, Python sees the libraries but not an editable install of Draftline.
     libraries = os.pathsep.join(path for path in sys.path if path.endswith("site-packages"))
-    environment = os.environ | {"PYTHONPATH": libraries, "PIP_NO_INDEX": "1"}
+    environment = os.environ | {"PYTHONPATH": libraries, "PIP_NO_INDEX": "1"} | QUICK_BUILD
     command = ["make", "gpu-test", f"PYTHON={sys.executable} -S"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "error: there is no usable NVIDIA GPU" in done.stderr

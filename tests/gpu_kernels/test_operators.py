@@ -8,26 +8,38 @@ import sys
 from contextlib import suppress
 from itertools import chain, product
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import pytest
 
 from draftline.arrays import top_ids
-from draftline.backends.base import Noise, Segment
-from draftline.backends.cpu.library import MatrixShape, find_library
-from draftline.backends.gpu_kernels import arguments, compiler
-from draftline.backends.gpu_kernels.kernels import WARPS_IN_A_BLOCK
-from draftline.backends.gpu_kernels.layout import kernel_definitions
-from draftline.bench.gpu_test.operators import gives_the_cpus_bits
-from draftline.bundle.kernel_format import GATES, MAX_HEAD_DIM
-from draftline.bundle.program import Copy, Linear, Part, Program, Step, Value
+from draftline.devices.base import Noise, Segment
+from draftline.devices.cpu.library import find_library
+from draftline.devices.cpu.structures import MatrixShape
+from draftline.devices.cuda import arguments, compiler
+from draftline.devices.cuda.kernels import WARPS_IN_A_BLOCK
+from draftline.devices.cuda.layout import kernel_definitions
 from draftline.errors import NumericalError
+from draftline.program.formats import FLOAT32, FORMATS, INT4, WeightFormat
+from draftline.program.operands import Matrix, Value
+from draftline.program.program import Program
+from draftline.program.steps import (
+    GATES,
+    MAX_HEAD_DIM,
+    ROW_KINDS,
+    STEPS,
+    Copy,
+    Linear,
+    Part,
+    RowOperation,
+)
 from draftline.sampling.noise import gumbel_noise, noise_stream
+from draftline.verify.gpu_report.operators import gives_the_cpus_bits
+from draftline.verify.gpu_report.random_models import RandomModel, RandomWeights
 from gpu import emulator
 from gpu.double import MisuseError
 from gpu.emulator import ORDERS, emulated_gpu, needs_emulator
-from gpu_kernels.helpers import PROGRAMS, loaded_program, operator_is_right
+from gpu_kernels.helpers import MODELS, loaded_model, operator_is_right
 
 pytestmark = needs_emulator
 ROOT = Path(__file__).parents[2]
@@ -38,13 +50,15 @@ WITH_NORMS = "attention, heads of 80 with norms"
 def portable_reference():
     library = find_library()
     selected = library.selected
-    library.select("portable")
+    library.selected = "portable"
     yield
-    library.select(selected)
+    library.selected = selected
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "order", [*(pytest.param(o, marks=pytest.mark.long) for o in ORDERS[:2]), "shuffled"]
+)
+@pytest.mark.parametrize("name", MODELS)
 def test_each_operator_gives_the_cpus_bits(name, order):
     with emulated_gpu(order):
         assert operator_is_right(name)
@@ -54,23 +68,23 @@ def test_each_operator_gives_the_cpus_bits(name, order):
 @pytest.mark.parametrize("warps", WARPS_IN_A_BLOCK)
 def test_how_a_product_is_divided_changes_no_bit(warps, multiprocessors):
     with emulated_gpu(warps=warps, multiprocessors=multiprocessors):
-        assert all(operator_is_right(name) for name in PROGRAMS if "products, " in name)
+        assert all(operator_is_right(name) for name in MODELS if "products, " in name)
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 132])
 def test_spans_in_turn_or_at_once_give_the_same_bits(multiprocessors):
     with emulated_gpu(multiprocessors=multiprocessors):
-        assert all(operator_is_right(name) for name in PROGRAMS if "attention" in name)
+        assert all(operator_is_right(name) for name in MODELS if "attention" in name)
 
 
 def waits_in_time(name, **fault):
-    with emulated_gpu(sm=90, **fault) as driver, loaded_program(PROGRAMS[name]) as backend:
-        buffers = backend._buffers
+    with emulated_gpu(sm=90, **fault) as driver, loaded_model(MODELS[name]) as device:
+        buffers = device._buffers
         written = {*buffers.values.values(), *chain(*buffers.quantized), *chain(*buffers._caches)}
         written |= {buffers._states, buffers._logs, buffers.counters, buffers.span_counters}
         driver.kernels.unready = [driver.device.live[address] for address in written if address]
         with suppress(NumericalError):
-            return gives_the_cpus_bits(backend, PROGRAMS[name])
+            return gives_the_cpus_bits(device, MODELS[name])
 
 
 @pytest.mark.parametrize(
@@ -95,7 +109,7 @@ def test_a_wait_that_comes_late_is_caught():
 
 
 def test_kernels_with_a_models_shapes_as_constants_give_the_same_bits(tmp_path):
-    definitions = kernel_definitions(PROGRAMS[WITH_NORMS])
+    definitions = kernel_definitions(MODELS[WITH_NORMS].program)
     assert "a.heads.dim = 80;" in definitions
     library = emulator.compile_library(tmp_path / "own.so", ["-O0"], definitions=definitions)
     with emulated_gpu(compiled=ctypes.CDLL(library)):
@@ -103,22 +117,21 @@ def test_kernels_with_a_models_shapes_as_constants_give_the_same_bits(tmp_path):
 
 
 def test_the_gpu_has_every_operator_and_format_of_the_cpu():
-    source = (ROOT / "runtime/kernels/cpu/operators.c").read_text()
-    reader = (ROOT / "runtime/draftline/bundle/program_reader.py").read_text()
-    registered = set(re.findall(r'CUSTOM_OP\(\w+\), "(\w+)"', source))
-    assert registered == set(re.findall(r'case [^\n]*?"draftline::(\w+)"', reader)) | set(
-        re.findall(r'\| "draftline::(\w+)"', reader)
-    )
-    steps = [step for program in PROGRAMS.values() for step in program.steps]
-    assert {type(step) for step in steps} == set(get_args(Step))
+    programs = [model.program for model in MODELS.values()]
+    steps = [step for program in programs for step in program.steps]
+    assert {type(step) for step in steps} == set(STEPS)
+    assert {step.kind for step in steps if isinstance(step, RowOperation)} == set(ROW_KINDS)
 
-    shapes = [MatrixShape(64, 1024, *f) for f in product(range(1, 17), range(1, 1025), range(8))]
-    taken = [shape for shape in shapes if find_library().packed_bytes(shape)]
-    products = [step for step in steps if isinstance(step, Linear)]
-    tested = {(step.matrix.bits, step.matrix.block, step.gate) for step in products}
-    assert tested == {(shape.bits, shape.block, shape.gated) for shape in taken}
-    assert len(tested) == len(arguments.FORMATS) * len(GATES)
-    assert max(c.head_dim for program in PROGRAMS.values() for c in program.caches) == MAX_HEAD_DIM
+    def is_packed(bits, block):
+        matrix = Matrix("", 64, 1024, WeightFormat("", bits, block, INT4[32].levels))
+        return find_library().packed_bytes(MatrixShape.of(matrix, None))
+
+    taken = {layout for layout in product(range(1, 17), range(1, 1025)) if is_packed(*layout)}
+    products = [s for s in steps if isinstance(s, Linear) and s.matrix.format.is_quantized]
+    assert {s.matrix.format for s in products} == set(FORMATS.values()) - {FLOAT32}
+    tested = {(s.matrix.format.bits, s.matrix.format.block, s.gate) for s in products}
+    assert tested == {(*layout, gate) for layout in taken for gate in GATES}
+    assert max(cache.head_dim for program in programs for cache in program.caches) == MAX_HEAD_DIM
 
 
 def test_each_argument_has_the_size_that_its_kernel_reads():
@@ -131,12 +144,14 @@ def summarized(logits, noise=None):
     """Each row's ids and logits, its best logprob, whether it was copied, and its pick."""
     states = Value(logits.shape[1])
     step = Copy(Value(states.width, wanted_only=True), (Part(states, 0, states.width),))
-    with loaded_program(Program([step], step.y, states=states)) as backend:
+    with loaded_model(
+        RandomModel(Program([step], step.y, states=states), RandomWeights(0))
+    ) as device:
         rows = range(len(logits))
         segment = Segment((), 0, [0] * len(rows), range(-1, len(rows) - 1), rows, logits, noise)
         return [
             (*row.top(5), row.logprob(int(whole.argmax())), row._fetched, row.sampled())
-            for row, whole in zip(backend.forward([segment])[0].logits, logits, strict=True)
+            for row, whole in zip(device.submit([segment]).wait()[0].logits, logits, strict=True)
         ]
 
 
@@ -179,10 +194,10 @@ def test_a_logit_that_is_not_finite_is_an_error(driver, value):
 SANITIZED_RUN = """
 import ctypes, sys
 from gpu.emulator import emulated_gpu
-from gpu_kernels.helpers import PROGRAMS, operator_is_right
+from gpu_kernels.helpers import MODELS, operator_is_right
 from gpu_kernels.test_operators import summary_is_right
 with emulated_gpu(compiled=ctypes.CDLL(sys.argv[1])):
-    assert all(map(operator_is_right, PROGRAMS)) and summary_is_right() and summary_is_right(7)
+    assert all(map(operator_is_right, MODELS)) and summary_is_right() and summary_is_right(7)
 """
 
 
@@ -206,7 +221,7 @@ def is_caught(file, **fault):
     """By the checks of that file's kernels, in some order of the threads."""
     words = {"attention.cuh": "attention", "rows.cuh": "norm|experts", "tile.cuh": "heads of 64"}
     words |= {"gathered.cuh": "experts", "recurrent.cuh": "recurrent"}
-    names = [name for name in PROGRAMS if re.search(words.get(file, "products, "), name)]
+    names = [name for name in MODELS if re.search(words.get(file, "products, "), name)]
     for order in ORDERS:
         with emulated_gpu(order, warps=8, **fault):
             try:

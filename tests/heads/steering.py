@@ -13,7 +13,7 @@ FEW_TOKENS = dict.fromkeys([10, 52, 94], 100)
 
 @contextmanager
 def trees(loaded):
-    speculations, possible = loaded.engine.speculations, loaded.backends["target"].supports_trees
+    speculations, possible = loaded.engine.speculations, loaded.devices["target"].limits.trees
     choose = speculations.choose
     with patch.object(speculations, "choose", lambda *a: replace(choose(*a), branches=possible)):
         yield

@@ -5,8 +5,8 @@ import pytest
 
 import draftline
 from draftline.bundle.head_format import HEAD_NAMES
-from draftline.bundle.kernel_format import PAGE
 from draftline.drafters import one_pass, proposals, recurrent
+from draftline.program.program import PAGE
 from heads.steering import FEW_TOKENS
 from support.bundles import open_parts
 from support.stepping import assert_pages_returned
@@ -65,9 +65,9 @@ def test_a_head_drafts_for_all_in_one_pass_as_it_does_alone(
     loaded = open_parts(head_bundle("int8"), threads=1, max_context=max_context)
     prompts = [[*STEM[: 12 + n], n] for n in range(5)]
     expected = [cold(loaded, prompt, name) for prompt in prompts]
-    backend, widest = loaded.backends[name], []
-    forward = backend.forward
-    monkeypatch.setattr(backend, "forward", lambda s: widest.append(len(s)) or forward(s))
+    device, widest = loaded.devices[name], []
+    submit = device.submit
+    monkeypatch.setattr(device, "submit", lambda s: widest.append(len(s)) or submit(s))
     loaded.engine.forget_texts()
     assert list(map(counts, loaded.pipeline.generate_many(prompts, options_for(name)))) == expected
     assert max(widest) >= (4 if max_context == 512 else 2)

@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import chi2_contingency
 
 import draftline
-from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.head_format import HEAD_NAMES
+from draftline.devices.checks.reference_run import sequence_logits
 from gpu.helpers import loaded_on_cpu
 from heads.steering import FEW_TOKENS, PROMPT, trees
 from support.bundles import export, open_parts
@@ -76,4 +76,4 @@ def test_returning_states_leaves_the_targets_logits(head_bundle, sources, tmp_pa
     bare = export(tmp_path / "bundle", sources.mimo, precision=precision, mtp="none")
     loaded = [open_parts(bundle) for bundle in (bare, head_bundle(precision))]
     assert not set(loaded[0].pipeline.drafters) & set(HEAD_NAMES)
-    assert np.array_equal(*(sequence_logits(parts.backends["target"], PROMPT) for parts in loaded))
+    assert np.array_equal(*(sequence_logits(parts.devices["target"], PROMPT) for parts in loaded))

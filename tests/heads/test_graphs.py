@@ -1,4 +1,4 @@
-"""Every proposal of every head, on every backend, against an independent implementation."""
+"""Every proposal of every head, on every device, against an independent implementation."""
 
 from contextlib import contextmanager
 
@@ -15,7 +15,7 @@ from heads.steering import FEW_TOKENS, PROMPT, trees
 from support.bundles import export, open_parts
 
 # The precision, and the most KL of any one proposal. An unrelated row has 0.5 or more.
-BACKENDS = {
+DEVICES = {
     "stock": ("fp32", 1e-6),
     "kernels": ("int8", 0.05),
     "portable": ("fp16", 1e-3),
@@ -25,11 +25,11 @@ BACKENDS = {
 
 
 @contextmanager
-def opened(head_bundle, backend, **settings):
-    precision = BACKENDS[backend][0]
+def opened(head_bundle, device, **settings):
+    precision = DEVICES[device][0]
     if precision == "fp16":
-        bundle = head_bundle(precision, "cuda" if backend == "cuda" else "tensorrt")
-        with loaded_on_cpu(bundle, backend, **settings) as loaded:
+        bundle = head_bundle(precision, "cuda" if device == "cuda" else "tensorrt")
+        with loaded_on_cpu(bundle, device, **settings) as loaded:
             yield loaded
     else:
         yield open_parts(head_bundle(precision), **settings)
@@ -52,17 +52,17 @@ def assert_match(proposed, name, tensors, target, limit):
     proposed.clear()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_chains_and_trees_match_through_rejections(backend, head_bundle, sources, proposed):
-    with opened(head_bundle, backend) as loaded:
-        assert backend in loaded.backends["target"].description
+@pytest.mark.parametrize("device", DEVICES)
+def test_chains_and_trees_match_through_rejections(device, head_bundle, sources, proposed):
+    with opened(head_bundle, device) as loaded:
+        assert device in loaded.devices["target"].description
         for name in HEAD_NAMES:
             results = [draft(loaded, name)]
             with trees(loaded):
                 results.append(draft(loaded, name, [*PROMPT[:30], 7], length=9))
             assert 1 < sum(r.stats.accepted for r in results) < results[0].stats.drafted
             assert all(result.stats.rounds >= 3 for result in results)
-            assert_match(proposed, name, sources.tensors[name], sources.model, BACKENDS[backend][1])
+            assert_match(proposed, name, sources.tensors[name], sources.model, DEVICES[device][1])
 
 
 @pytest.mark.parametrize("name", HEAD_NAMES)

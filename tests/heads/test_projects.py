@@ -12,12 +12,12 @@ import torch
 import transformers
 
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.cli.findings import check_references
+from draftline.verify.findings import check_references
 from gpu.helpers import GRAPHS, compile_with_rtx
 from heads import published
 from heads.published import BLOCK, BLOCK_TAPS, DRAFT_VOCABULARY, HIDDEN, MASK, RANK
 from heads.steering import PROMPT
-from heads.test_graphs import BACKENDS, draft, opened
+from heads.test_graphs import DEVICES, draft, opened
 from support.bundles import export, open_parts
 from support.tiny import VOCAB_SIZE
 
@@ -242,21 +242,21 @@ def test_every_proposal_is_the_projects_own(case, sources, tmp_path, proposed):
     assert_match(proposed, logits_of, 1e-6)
 
 
-@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "stock"])
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "stock"])
 @pytest.mark.parametrize("case", SLIDING_CASES)
-def test_sliding_layers_match_on_every_other_graph(case, backend, sources, tmp_path, proposed):
+def test_sliding_layers_match_on_every_other_graph(case, device, sources, tmp_path, proposed):
     logits_of = CASES[case](head := tmp_path / "head", sources.model)
 
     def bundle(precision, device="cpu"):
         settings = {"precision": precision, "device": device, "dflash": str(head)}
         return export(tmp_path / "bundle", sources.target, **settings)
 
-    with opened(bundle, backend) as loaded:
-        assert backend in loaded.backends["dflash"].description
+    with opened(bundle, device) as loaded:
+        assert device in loaded.devices["dflash"].description
         for prompt in (PROMPT, PROMPT[:3]):
             draft(loaded, "dflash", prompt, length=4, max_tokens=8)
         assert all(finding.passed for finding in check_references(loaded))
-    assert_match(proposed, logits_of, BACKENDS[backend][1])
+    assert_match(proposed, logits_of, DEVICES[device][1])
 
 
 @pytest.mark.parametrize("graph", GRAPHS)

@@ -9,7 +9,7 @@ import transformers
 
 import draftline
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.cli.findings import check_references
+from draftline.verify.findings import check_references
 from gpu.emulator import emulated_gpu, needs_emulator
 from gpu_kernels.helpers import on_both
 from heads.steering import FEW_TOKENS, PROMPT, trees

@@ -30,7 +30,12 @@ static void run_backwards(const Pool *pool, void (*task)(void *, size_t), size_t
     while (count--) task(data, count);
 }
 
-static Pool pool = {run_backwards, NULL, 1};
+static Pool pool = {run_backwards, 1};
+
+#define INT8(block) {8, block, {0}}
+#define EVEN4(block) {4, block, {0x1B1A1918, 0x1F1E1D1C, 0x23222120, 0x27262524}}
+#define UNEVEN4(block) {4, block, {0x100B0600, 0x1D1A1714, 0x29262320, 0x3C36312D}}
+#define WIDEST4(block) {4, block, {0x3F3F0000, 0x2A150A05, 0x21201F01, 0x3F3E3D3C}}
 
 static double rms(const float *x, int64_t count, float epsilon) {
     double sum = 0;
@@ -44,18 +49,18 @@ static double naive_product(const Linear *l, const uint8_t *levels, const float 
     const double divisor = l->norm ? rms(x, m->inputs, l->epsilon) : 1;
     double sum = l->bias ? l->bias[output] : 0;
     for (int64_t i = 0; i < m->inputs; i++) {
-        const int64_t index = output * block_count(m) * m->block + i;
-        const int level = m->bits == 8 ? levels[index] - 128 : level_table(m->uneven)[levels[index / 2] >> index % 2 * 4 & 15] - 32;
-        sum += level * scales[index / m->block] * x[i] / divisor * (l->norm ? l->norm[i] : 1);
+        const int64_t index = output * block_count(m) * m->format.block + i;
+        const int level = m->format.bits == 8 ? levels[index] - 128 : ((const uint8_t *)m->format.codebook)[levels[index / 2] >> index % 2 * 4 & 15] - 32;
+        sum += level * scales[index / m->format.block] * x[i] / divisor * (l->norm ? l->norm[i] : 1);
     }
     return sum;
 }
 
 static void test_linear(const InstructionSet *set, MatrixShape m, int64_t rows, bool extras, bool extreme) {
-    const int64_t blocks = m.outputs * block_count(&m), bytes = blocks * m.block * m.bits / 8, width = result_width(&m);
+    const int64_t blocks = m.outputs * block_count(&m), bytes = blocks * m.format.block * m.format.bits / 8, width = result_width(&m);
     uint8_t *levels = malloc(bytes), *packed = malloc(draftline_packed_bytes(&m));
     for (int64_t i = 0; i < bytes; i++) levels[i] = extreme ? 255 : next();
-    float *scales = random_floats(blocks, 2.0f / (m.uneven ? 64 : 1 << m.bits) / sqrtf(m.inputs));
+    float *scales = random_floats(blocks, 2.0f / (is_uneven(&m.format) ? 64 : 1 << m.format.bits) / sqrtf(m.inputs));
     for (int64_t i = 0; i < blocks; i++) scales[i] = bits_float(float_bits(scales[i]) & 0xFFFF0000);
     EXPECT(draftline_pack(&m, levels, scales, true, packed));
     float *x = random_floats(rows * m.inputs, 3), *norm = random_floats(m.inputs, 2), *bias = random_floats(m.outputs, 1);
@@ -90,7 +95,7 @@ static void test_linear(const InstructionSet *set, MatrixShape m, int64_t rows, 
 
 /* The lowest level, times inputs that bring a 16-bit sum to its last value and just past it. */
 static void test_short_sums(const InstructionSet *set, int64_t block, int64_t rows, int64_t row) {
-    const MatrixShape m = {1, block, 4, block, GATE_NONE, true};
+    const MatrixShape m = {1, block, GATE_NONE, UNEVEN4(block)};
     uint8_t levels[32] = {0}, *packed = malloc(draftline_packed_bytes(&m));
     EXPECT(draftline_pack(&m, levels, (float[]){1}, false, packed));
     for (int total = 1022; total <= 1025; total++) {
@@ -193,21 +198,35 @@ static void test_attention(const InstructionSet *set, Attention a, bool with_nor
 
 /* It marks each matrix with its order, and stays inside memory that ends just short of a second one. */
 static void test_trial_product(void) {
-    const int64_t bytes = 2 * draftline_packed_bytes(&(MatrixShape){2048, 2048, 8, MAX_BLOCK}) - 1;
+    const int64_t bytes = 2 * draftline_packed_bytes(&(MatrixShape){2048, 2048, GATE_NONE, INT8(MAX_BLOCK)}) - 1;
     uint8_t *memory = calloc(1, bytes);
     for (int interleaved = 1; interleaved >= 0; interleaved--) {
-        EXPECT(!draftline_trial_product(memory, bytes, interleaved));
+        EXPECT(!draftline_trial_product(0, memory, bytes, interleaved));
         EXPECT(memory[0] == interleaved && memory[bytes / 2 + 1] == 0);
     }
     free(memory);
 }
 
+static void count_task(void *data, size_t task) { ((int *)data)[task]++; }
+
+/* Every task runs once, whether the threads were spinning or asleep. */
+static void test_pool(int64_t threads) {
+    Pool *own = draftline_start_pool(threads);
+    for (int job = 0; job < 3000; job++) {
+        int counts[41] = {0};
+        own->run(own, count_task, job % 41, counts);
+        for (int task = 0; task < 41; task++) EXPECT(counts[task] == (task < job % 41));
+        if (job % 7 == 0) rest_pool(own);
+    }
+    draftline_stop_pool(own);
+}
+
 int main(void) {
     static const MatrixShape shapes[] = {
-        {33, 128, 8, 128, GATE_NONE}, {70, 200, 8, 64, GATE_SILU}, {1, 5, 8, 32, GATE_NONE},
-        {95, 160, 4, 32, GATE_NONE},  {34, 77, 4, 32, GATE_GELU_TANH}, {40, 190, 4, 64, GATE_NONE},
-        {95, 160, 4, 32, GATE_NONE, true}, {66, 190, 4, 64, GATE_SILU, true},
-        {2100, 32, 8, 32, GATE_NONE}, /* more panels than threads */
+        {33, 128, GATE_NONE, INT8(128)}, {70, 200, GATE_SILU, INT8(64)}, {1, 5, GATE_NONE, INT8(32)},
+        {95, 160, GATE_NONE, EVEN4(32)}, {34, 77, GATE_GELU_TANH, EVEN4(32)}, {40, 190, GATE_NONE, EVEN4(64)},
+        {95, 160, GATE_NONE, UNEVEN4(32)}, {66, 190, GATE_SILU, UNEVEN4(64)}, {33, 128, GATE_NONE, WIDEST4(64)},
+        {2100, 32, GATE_NONE, INT8(32)}, /* more panels than threads */
     };
     static const int64_t widths[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 16, 17, 99};
     static const Attention attentions[] = {
@@ -222,6 +241,7 @@ int main(void) {
         {.heads = 1, .kv_heads = 1, .head_dim = 16, .frequencies = 0, .past = 257, .rows = 16, .window = 3},
     };
     test_trial_product();
+    test_pool(1), test_pool(2), test_pool(7);
     const InstructionSet *set;
     for (int64_t rank = 0; (set = find_instruction_set(rank)); rank++) {
         state = digest = 1;

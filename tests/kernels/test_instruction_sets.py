@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from draftline.backends.cpu.library import load_library
-from draftline.backends.reference_run import sequence_logits
+from draftline.devices.checks.reference_run import sequence_logits
+from draftline.devices.cpu.library import load_library
 from support.bundles import open_parts
 from support.passes import keep, verify
 
@@ -66,9 +66,9 @@ def test_neon_gives_the_same_bits_as_x86(native, tmp_path):
 def test_the_installed_library_gives_one_result(tiny_bundle, monkeypatch, precision):
     def logits(name):
         monkeypatch.setenv("DRAFTLINE_KERNELS", name)
-        backend = open_parts(tiny_bundle(precision)).backends["target"]
-        assert name in backend.description
-        return sequence_logits(backend, list(range(3, 150)), first=100)
+        device = open_parts(tiny_bundle(precision)).devices["target"]
+        assert name in device.description
+        return sequence_logits(device, list(range(3, 150)), first=100)
 
     reference = logits("portable")
     for name in load_library().instruction_sets:
@@ -78,12 +78,12 @@ def test_the_installed_library_gives_one_result(tiny_bundle, monkeypatch, precis
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_a_branch_equals_its_chain_before_and_after_it_is_kept(tiny_bundle, precision):
-    backend = open_parts(tiny_bundle(precision)).backends["target"]
+    device = open_parts(tiny_bundle(precision)).devices["target"]
     prefix, tokens, parents = list(range(3, 32)), [40, 41, 42, 43, 44, 45], [-1, 0, 1, 0, 1, 3]
-    expected = sequence_logits(backend, [*prefix, 40, 43, 45, 50], first=len(prefix))
-    rows = verify(backend, 0, len(prefix), tokens, parents, [0, 3, 5])
+    expected = sequence_logits(device, [*prefix, 40, 43, 45, 50], first=len(prefix))
+    rows = verify(device, 0, len(prefix), tokens, parents, [0, 3, 5])
     assert np.array_equal([row.full() for row in rows], expected[:3])
-    keep(backend, 0, len(prefix), [0, 3, 5])
+    keep(device, 0, len(prefix), [0, 3, 5])
     assert np.array_equal(
-        verify(backend, 0, len(prefix) + 3, [50], [-1], [0])[0].full(), expected[3]
+        verify(device, 0, len(prefix) + 3, [50], [-1], [0])[0].full(), expected[3]
     )

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.reference import log_softmax, mean_kl
+from draftline.devices.checks.reference_run import sequence_logits
 from heads.published import mimo_module
 from support.bundles import open_parts
 from support.tiny import LLAMA, edit_json, plain_int4_logits, write_checkpoint
@@ -67,7 +67,7 @@ FAMILIES = {
         "num_key_value_heads": 1,
         "pad_token_id": 0,
         "tie_word_embeddings": True,
-        "max_position_embeddings": 4096,
+        "max_position_embeddings": 1024,
         "original_max_position_embeddings": 512,
         "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75, **LONG_ROPE},
     },
@@ -246,7 +246,7 @@ def with_vision(name):
 def bundle_logits(bundle, tokens=TOKENS, first=0):
     loaded = open_parts(bundle, threads=1)
     with loaded.pipeline:
-        return sequence_logits(loaded.backends["target"], tokens, first)
+        return sequence_logits(loaded.devices["target"], tokens, first)
 
 
 def assert_close(actual, expected, share=1e-3):

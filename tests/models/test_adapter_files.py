@@ -13,7 +13,8 @@ from draftline_export.checkpoints.generation import read_generation
 from draftline_export.checkpoints.merging import with_adapter
 from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.text import TextFiles
-from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.lowerings.eager import EagerRun
+from draftline_export.models.blueprint import Blueprint
 from draftline_export.models.families import describe
 from models.families import TOKENS, VISION, assert_close, gemma_with_vision, with_vision
 from support.bundles import STORY
@@ -125,7 +126,7 @@ def test_a_towers_factors_are_passed_over_and_no_others(family, tmp_path, refusa
     factors = load_file(weights := folder / "adapter_model.safetensors")
     assert any(".vis" in name for name in factors)
     source = merged(folder)
-    assert_close(describe(source).logits(EagerLowering(Checkpoint(source), tokens)), expected)
+    assert_close(EagerRun(Blueprint(describe(source), Checkpoint(source)), tokens).logits, expected)
 
     stray = "base_model.model.model.language_model.layers.9.mlp.up_proj.lora_A.weight"
     save_file(factors | {stray: torch.ones(2, 64)}, weights)

@@ -14,9 +14,9 @@ import pytest
 
 import draftline
 from draftline.api.loading import choose_settings, load_parts
-from draftline.backends.cpu import stock_backend
 from draftline.bundle.folder import open_bundle
 from draftline.bundle.manifest import FORMAT_VERSION
+from draftline.devices.onnxruntime import stock
 from draftline.errors import BundleError, DeviceError, ExportError
 from draftline.system import machine
 from draftline_export import export as exporting
@@ -29,7 +29,7 @@ from support.tiny import edit_json, write_checkpoint
 # The process dies as it is about to make the given call for the given time.
 KILLED_EXPORT = """
 import os, pathlib, signal, sys
-from draftline.cli.main import main
+from draftline_cli.main import main
 from draftline_export.output import staging
 method, remaining = sys.argv[1], int(sys.argv[2])
 if method == "rename":  # as on a system that can't swap two folders
@@ -107,7 +107,7 @@ def test_a_manifest_may_gain_fields(bundle, tiny_bundle):
 
 def test_a_model_without_the_graph_for_its_device_is_explained(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["models"]["target"]["graphs"] = {}
+    manifest["models"]["target"] |= {"graphs": {}, "program": None}
     edit_json(bundle / "manifest.json", **manifest)
     with pytest.raises(BundleError, match="target has no graph"):
         draftline.load(bundle)
@@ -265,11 +265,15 @@ def test_a_cache_of_no_stated_size_takes_a_quarter_of_what_is_spare(
     container("0::/", "", {"memory.max": str(limit)})
     bundle = open_bundle(tiny_bundle())
     settings = replace(choose_settings(bundle), contexts=None)
-    backends = load_parts(bundle, settings).backends.values()
+    devices = load_parts(bundle, settings).devices.values()
     if contexts:
-        assert {backend.page_count * backend.page_size for backend in backends} == {512 * contexts}
+        assert {device.limits.page_count * device.limits.page_size for device in devices} == {
+            512 * contexts
+        }
     else:
-        used = sum(keys.nbytes + values.nbytes for b in backends for keys, values in b._caches)
+        used = sum(
+            keys.nbytes + values.nbytes for b in devices for keys, values in b._memory.caches
+        )
         assert 0.2 * limit < used < 0.25 * limit
 
 
@@ -283,7 +287,7 @@ def test_131072_positions_get_a_modest_default_and_must_fit(container, tmp_path,
     whole = export(tmp_path / "whole", source, max_context=131072, precision="fp32")
     container("0::/", "", {"memory.max": "2000000000"})
     assert draftline.load(whole, threads=1, max_context=1024).max_context == 1024
-    monkeypatch.setattr(stock_backend, "allocate", lambda *_, **__: pytest.fail("it allocated"))
+    monkeypatch.setattr(stock, "allocate", lambda *_, **__: pytest.fail("it allocated"))
     with pytest.raises(
         DeviceError, match=r"131072 tokens need 2\.1 GB, but only 2\.0 GB.*would fit"
     ):

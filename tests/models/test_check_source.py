@@ -8,7 +8,7 @@ import pytest
 
 from draftline.bundle.checksums import describe_file
 from draftline.bundle.reference import KL_LIMITS, Reference
-from draftline.cli.findings import check_references, check_source
+from draftline.verify.findings import check_references, check_source
 from draftline_export.models.source_model import load_source_model
 from models.families import edit_tensors
 from support.bundles import export, open_parts

@@ -7,7 +7,7 @@ import pytest
 
 import draftline
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.cli.findings import check_references
+from draftline.verify.findings import check_references
 from draftline_export.models.source_model import load_source_model
 from models.families import (
     FAMILIES,

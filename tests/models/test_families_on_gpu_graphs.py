@@ -7,8 +7,8 @@ import os
 
 import pytest
 
-from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.reference import log_softmax, mean_kl
+from draftline.devices.checks.reference_run import sequence_logits
 from gpu.helpers import GRAPHS, compile_with_rtx, loaded_on_cpu
 from models.families import ON_GPU_GRAPHS, TOKENS, WINDOW, int4_limit
 from support.bundles import export
@@ -21,7 +21,7 @@ NEAR_TIE = 0.03
 
 
 def distance(loaded, expected):
-    logits = sequence_logits(loaded.backends["target"], TOKENS, first=430)
+    logits = sequence_logits(loaded.devices["target"], TOKENS, first=430)
     return mean_kl(log_softmax(expected[430:]), log_softmax(logits))
 
 
@@ -54,12 +54,15 @@ def forms():
 
 
 @pytest.mark.parametrize(("name", "precision", "graph"), list(forms()))
-def test_tensorrt_graphs_stay_close_and_compile(name, precision, graph, family_pair, tmp_path):
+def test_tensorrt_graphs_stay_close_and_compile(
+    name, precision, graph, family_pair, tmp_path, long_run
+):
     target, _, expected = family_pair(name)
     bundle = export(tmp_path / "bundle", target, device="tensorrt", precision=precision)
     with loaded_on_cpu(bundle, graph, threads=1) as loaded:
         assert distance(loaded, expected) < (
             KL_LIMITS[precision] or int4_limit(target, expected, 430)
         )
-    compile_with_rtx(bundle, graph, tmp_path / "engines")
-    assert any(path.stat().st_size > 10_000 for path in (tmp_path / "engines").rglob("*.*"))
+    if long_run or name == "gemma4":  # it has the most kinds of layer
+        compile_with_rtx(bundle, graph, tmp_path / "engines")
+        assert any(path.stat().st_size > 10_000 for path in (tmp_path / "engines").rglob("*.*"))

@@ -8,13 +8,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from draftline.backends.reference_run import sequence_logits
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.cli.findings import check_references
+from draftline.devices.checks.reference_run import sequence_logits
 from draftline.errors import DeviceError, ExportError
+from draftline.verify.findings import check_references
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.sources import Source
-from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.lowerings.eager import EagerRun
+from draftline_export.models.blueprint import Blueprint
 from draftline_export.models.families import describe
 from draftline_export.models.source_model import load_source_model
 from heads.steering import trees
@@ -37,7 +38,7 @@ each_family = pytest.mark.parametrize("name", WITHOUT_STOCK_GRAPH)
 
 def described_logits(folder):
     source = Source(str(folder))
-    return describe(source).logits(EagerLowering(Checkpoint(source), TOKENS))
+    return EagerRun(Blueprint(describe(source), Checkpoint(source)), TOKENS).logits
 
 
 @each_family
@@ -65,10 +66,10 @@ def test_quantized_weights_stay_close_and_exact_in_chains_trees_and_batches(
     target, draft, expected = family_pair(name)
     loaded = open_parts(export(tmp_path / "bundle", target, draft, precision=precision), threads=2)
     assert [f.detail for f in check_references(loaded) if not f.passed] == []
-    backend, pipeline = loaded.backends["target"], loaded.pipeline
-    logits = sequence_logits(backend, TOKENS, 400, widths=[1] * 100)
+    device, pipeline = loaded.devices["target"], loaded.pipeline
+    logits = sequence_logits(device, TOKENS, 400, widths=[1] * 100)
     assert mean_kl(log_softmax(expected[400:]), log_softmax(logits)) < limit
-    assert sequence_logits(backend, TOKENS, 333, decoys=True)[67:].tobytes() == logits.tobytes()
+    assert sequence_logits(device, TOKENS, 333, decoys=True)[67:].tobytes() == logits.tobytes()
 
     plain, counts = zip(*(speculative_ids(pipeline, prompt) for prompt in PROMPTS), strict=True)
     assert 0 < sum(counts)[0] < sum(counts)[1]

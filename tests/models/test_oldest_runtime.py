@@ -13,17 +13,18 @@ from support.bundles import export
 
 PACKAGES = Path(__file__).parents[2] / ".venv-onnxruntime"
 LOGITS_BY_WIDTH = """
-import sys, numpy as np
-from draftline.backends.onnx_runtime import ort
+import dataclasses, sys, numpy as np
+from draftline.devices.onnxruntime.library import ort
 from draftline.bundle.folder import open_bundle
 from draftline.api.loading import choose_settings, load_parts
-from draftline.backends.reference_run import sequence_logits
+from draftline.devices.checks.reference_run import sequence_logits
 assert ort.__version__ == "1.23.2"
 for folder in sys.argv[2:]:
     bundle, rows = open_bundle(folder), []
-    backend = load_parts(bundle, choose_settings(bundle, threads=1)).backends["target"]
-    for backend.max_rows in (1, 13):
-        rows.append(sequence_logits(backend, np.load(sys.argv[1]).tolist()))
+    device = load_parts(bundle, choose_settings(bundle, threads=1)).devices["target"]
+    for width in (1, 13):
+        device.limits = dataclasses.replace(device.limits, max_rows=width)
+        rows.append(sequence_logits(device, np.load(sys.argv[1]).tolist()))
     np.save(f"{folder}.npy", rows)
 """
 

@@ -15,7 +15,7 @@ import transformers
 
 import draftline
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.cli.findings import check_references
+from draftline.verify.findings import check_references
 from models.families import TOKENS, assert_close, bundle_logits, edit_tensors
 from support.bundles import open_parts
 from support.tiny import edit_json, transformers_logits, write_checkpoint
@@ -24,7 +24,7 @@ PACKAGES = Path(__file__).parents[2] / ".venv-optimum"
 # Importing Optimum is slow, so one process runs every export.
 EXPORTS = """
 import contextlib, io, json, logging, sys
-from draftline.cli.main import main
+from draftline_cli.main import main
 logging.basicConfig(stream=(notes := io.StringIO()), format="%(message)s")
 from draftline_export.routes.optimum import route
 def export_wrongly(model, *arguments, export=route.export, **keywords):

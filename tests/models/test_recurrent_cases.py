@@ -9,8 +9,8 @@ import pytest
 from draftline import Options
 from draftline.api.pipeline import open_streams
 from draftline.api.prompts import PromptEncoder
-from draftline.backends.base import Segment
-from draftline.backends.reference_run import Trail, first_pages, sequence_logits, stacked
+from draftline.devices.base import Segment
+from draftline.devices.checks.reference_run import Trail, first_pages, sequence_logits, stacked
 from models.families import TOKENS
 from support.bundles import export, open_parts
 from support.tiny import edit_json
@@ -40,9 +40,9 @@ def assert_as_cold(bundle, pipeline, prompt):
 @pytest.mark.parametrize("schedule", [range(9), [3, None, None, 3, 3, None]], ids=str)
 def test_the_logits_after_any_number_of_accepted_drafts_are_plain_decodings(bundle, schedule):
     """None is a round that drafts nothing."""
-    backend = open_parts(bundle).backends["target"]
-    expected = sequence_logits(backend, PROMPT, widths=[1] * len(PROMPT))
-    pages, trail, start = first_pages(backend), Trail(backend), 40
+    device = open_parts(bundle).devices["target"]
+    expected = sequence_logits(device, PROMPT, widths=[1] * len(PROMPT))
+    pages, trail, start = first_pages(device), Trail(device), 40
     trail.prefill(pages, PROMPT[:start])
     for accepted in [*schedule, None]:
         kept = 1 + (accepted or 0)

@@ -6,6 +6,7 @@ TensorRT's answers end before a near tie, which float16 decides by the width of 
 """
 
 import json
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 
 import draftline
 from gpu.helpers import loaded_on_cpu
-from support.bundles import STORY, open_parts
+from support.bundles import STORY, export, open_parts
 
 ANSWERS = {
     path.parent / name: answers
@@ -55,7 +56,15 @@ def test_a_released_bundle_serves_many_at_once(folder):
         )
         assert results[1].token_ids == results[3].token_ids == expected
         totals = loaded.engine.totals
-        assert (totals.segments > totals.passes) == loaded.backends["target"].is_paged
+        assert (totals.segments > totals.passes) == (
+            loaded.devices["target"].limits.pass_segments > 1
+        )
+
+
+@pytest.mark.parametrize("name", ["8fa1eff/int8", "aab8187/heads-int8"])
+def test_an_export_replaces_a_released_bundle(name, tiny_target, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / name, tmp_path / "bundle")
+    assert list(open_parts(export(folder, tiny_target)).devices) == ["target"]
 
 
 def test_format_1_has_no_tables_for_a_longer_context():

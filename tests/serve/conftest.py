@@ -1,5 +1,3 @@
-import os
-
 import pytest
 from tokenizers import Tokenizer
 
@@ -47,9 +45,3 @@ def script(server, bundle):
     """script(text) makes the target write the text, and end, in the next request."""
     tokenizer = Tokenizer.from_file(str(bundle / "tokenizer.json"))
     return lambda text: server.steer(script=[*tokenizer.encode(text).ids, END])
-
-
-@pytest.fixture
-def long_run():
-    """Whether to run the soak and the fuzzer at full length."""
-    return bool(os.environ.get("DRAFTLINE_LONG_TESTS"))

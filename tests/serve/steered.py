@@ -10,36 +10,39 @@ import time
 from pathlib import Path
 
 import draftline.api.loading
-from draftline.backends.host_logits import HostLogits
-from draftline.cli.main import main
+from draftline.devices.base import Finished
+from draftline.devices.host_logits import HostLogits
 from draftline.serve import delivery, limits
+from draftline_cli.main import main
 
 FOLDER = Path(sys.argv[1])
-open_backends = draftline.api.loading.open_backends
+open_devices = draftline.api.loading.open_devices
 
 
 def read_control():
     return json.loads((FOLDER / "control.json").read_text())
 
 
-class SteeredBackend:
-    def __init__(self, backend):
-        self._backend = backend
+class SteeredDevice:
+    def __init__(self, device):
+        self._device = device
         self._version = None
 
     def __getattr__(self, name):
-        return getattr(self._backend, name)
+        return getattr(self._device, name)
 
-    def forward(self, segments):
+    def submit(self, segments):
         kind = "verify" if any(segment.wanted for segment in segments) else "prefill"
         script = self._begin_pass(kind).get("script")
-        outputs = self._backend.forward(segments)
+        outputs = self._device.submit(segments).wait()
         if not script:
-            return outputs
-        return [
-            output._replace(logits=self._scripted(script, segment, output.logits))
-            for segment, output in zip(segments, outputs, strict=True)
-        ]
+            return Finished(outputs)
+        return Finished(
+            [
+                output._replace(logits=self._scripted(script, segment, output.logits))
+                for segment, output in zip(segments, outputs, strict=True)
+            ]
+        )
 
     def _scripted(self, script, segment, rows):
         start, parents, wanted = segment.start, segment.parents, segment.wanted
@@ -70,13 +73,13 @@ class SteeredBackend:
 
 
 def open_steered(*arguments):
-    backends = open_backends(*arguments)
-    return backends | {"target": SteeredBackend(backends["target"])}
+    devices = open_devices(*arguments)
+    return devices | {"target": SteeredDevice(devices["target"])}
 
 
 if os.environ.get("IMPATIENT"):
     limits.BODY_SECONDS, delivery._KEEP_ALIVE_SECONDS = 1, 0.05
     limits.HEADER_SECONDS = limits.STEP_SECONDS = 1
 limits.UNREAD_SECONDS = int(os.environ.get("UNREAD_SECONDS", limits.UNREAD_SECONDS))
-draftline.api.loading.open_backends = open_steered
+draftline.api.loading.open_devices = open_steered
 sys.exit(main(sys.argv[2:]))

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from draftline.bundle.kernel_format import PAGE
+from draftline.program.program import PAGE
 from serve.harness import (
     Server,
     ask,

@@ -1,6 +1,7 @@
 """Bad requests, and the limits."""
 
 import json
+import re
 
 import pytest
 
@@ -125,18 +126,29 @@ def chain_of_references(link):
         chain_of_references(lambda reference: {"anyOf": [reference, {"type": "null"}]}),
         chain_of_references(lambda reference: {"type": "array", "items": reference}),
         {"type": "object", "properties": {str(n): {} for n in range(30_000)}},
-        {"enum": [f"{n * 7919:x}" for n in range(30_000)]},
-        {"type": "string", "pattern": "(" * 20_000 + "a" + ")" * 20_000},
         {"allOf": [{"anyOf": [{"minimum": n}, {"maximum": -n}]} for n in range(40)]},
-        {"type": "array", "minItems": 10**9},
         {"type": "integer", "minimum": 10**40},
     ],
 )
 def test_a_schema_too_large_to_enforce_is_refused_and_the_service_lives(server, schema):
     assert len(json.dumps(schema)) < schemas.MOST_BYTES
     response = server.send(with_schema(schema, max_tokens=4))
-    assert response.status == 200 or "schema" in refusal(response)["message"]
+    assert "schema" in refusal(response)["message"]
     assert server.get("/health").status == 200
+
+
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        ({"enum": [f"{n * 7919:x}" for n in range(30_000)]}, r'"[0-9a-f]'),
+        ({"type": "string", "pattern": "(" * 20_000 + "a" + ")" * 20_000}, '"'),
+        ({"type": "array", "minItems": 10**9}, r"\["),
+    ],
+    ids=["enum", "pattern", "array"],
+)
+def test_a_large_schema_that_can_be_enforced_shapes_the_answer(server, schema, start):
+    reply = server.answer(with_schema(schema, max_tokens=4))
+    assert re.match(start, reply["choices"][0]["message"]["content"])
 
 
 def test_a_schema_of_a_real_size_is_enforced(server):

@@ -1,4 +1,4 @@
-"""Mixed traffic from eight clients, on a small cache. DRAFTLINE_LONG_TESTS=1 runs the full soak."""
+"""Mixed traffic from eight clients, on a small cache. --long runs the full soak."""
 
 import random
 from collections import Counter

@@ -7,6 +7,12 @@ from draftline_export.recipe import Recipe
 
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK_BUILD = {
+    "CMAKE_BUILD_TYPE": "Quick",
+    "SKBUILD_CMAKE_BUILD_TYPE": "Quick",
+    "CFLAGS": "-Og -DUNROLL=",
+}
+"""The environment for a second build of the kernels, whose speed doesn't matter."""
 
 
 def export(output, target, draft=None, **settings):

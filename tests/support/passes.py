@@ -1,30 +1,36 @@
-"""Runs one segment straight on a backend, in the pages of its `slot`-th context."""
+"""Runs one segment straight on a device, in the pages of its `slot`-th context."""
 
 import numpy as np
 
-from draftline.backends.base import Segment
-from draftline.backends.reference_run import first_pages
+from draftline.devices.base import Finished, Segment
+from draftline.devices.checks.reference_run import first_pages
 
 
-def pages_of(backend, slot=0):
-    count = len(first_pages(backend))
+def pages_of(device, slot=0):
+    count = len(first_pages(device))
     return range(slot * count, (slot + 1) * count)
 
 
-def prefill(backend, slot, start, tokens):
-    backend.forward([Segment.chain(pages_of(backend, slot), start, tokens)])
+def intercept(device, run):
+    """Each of its passes goes through `run(segments, forward)`, which returns the outputs."""
+    submit = device.submit
+    device.submit = lambda segments: Finished(run(segments, lambda given: submit(given).wait()))
 
 
-def verify(backend, slot, start, tokens, parents, wanted):
-    segment = Segment(pages_of(backend, slot), start, tokens, parents, wanted)
-    return backend.forward([segment])[0].logits
+def prefill(device, slot, start, tokens):
+    device.submit([Segment.chain(pages_of(device, slot), start, tokens)]).wait()
 
 
-def keep(backend, slot, start, path):
-    backend.commit(pages_of(backend, slot), start, path)
+def verify(device, slot, start, tokens, parents, wanted):
+    segment = Segment(pages_of(device, slot), start, tokens, parents, wanted)
+    return device.submit([segment]).wait()[0].logits
 
 
-def rows_of(backend, start, tokens, parents=None, slot=0):
+def keep(device, slot, start, path):
+    device.commit(pages_of(device, slot), start, path)
+
+
+def rows_of(device, start, tokens, parents=None, slot=0):
     parents = range(-1, len(tokens) - 1) if parents is None else parents
-    rows = verify(backend, slot, start, tokens, parents, range(len(tokens)))
+    rows = verify(device, slot, start, tokens, parents, range(len(tokens)))
     return np.stack([row.full() for row in rows])

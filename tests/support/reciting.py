@@ -1,13 +1,14 @@
 """Makes a real pipeline's target write a given text."""
 
-from draftline.backends.host_logits import HostLogits
+from draftline.devices.host_logits import HostLogits
+from support.passes import intercept
 
 
 def recite(pipeline, text):
     """Its next answer is `text` and the end token, where nothing masks them."""
     target, tokenizer = pipeline._engine.target, pipeline._tokenizer
     script = [*tokenizer.encode(text, add_special_tokens=False), min(tokenizer.end_tokens)]
-    forward, origins = target.forward, []
+    origins = []
 
     def scripted(segment, logits):
         if segment.wanted and not origins:
@@ -20,7 +21,10 @@ def recite(pipeline, text):
             values[script[min(segment.start - origins[0] + depths[row], len(script) - 1)]] += 100
             yield HostLogits(values, "target")
 
-    target.forward = lambda segments: [
-        output._replace(logits=list(scripted(segment, output.logits)))
-        for segment, output in zip(segments, forward(segments), strict=True)
-    ]
+    intercept(
+        target,
+        lambda segments, forward: [
+            output._replace(logits=list(scripted(segment, output.logits)))
+            for segment, output in zip(segments, forward(segments), strict=True)
+        ],
+    )

@@ -1,13 +1,14 @@
 """Models and drafters whose behaviour a test dictates, behind the real pipeline."""
 
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 
 from draftline.api.pipeline import Pipeline
-from draftline.backends.base import Output
-from draftline.backends.host_logits import HostLogits
+from draftline.devices.base import Finished, Limits, Output
+from draftline.devices.host_logits import HostLogits
 from draftline.engine.engine import Engine
 from draftline.planning.drafter import Session
 
@@ -23,7 +24,7 @@ class Clock:
         return self.now
 
 
-class ScriptedBackend:
+class ScriptedDevice:
     """`model` maps a whole sequence to logits. The pages hold tokens, so a row that was wrongly
     kept, shared or dropped changes the result, as it would on a device.
 
@@ -47,19 +48,22 @@ class ScriptedBackend:
     ):
         self.model = model
         self.vocab_size = len(model([0]))
-        self.max_context, self.max_rows, self.prefill_chunk = max_context, max_rows, prefill_chunk
-        self.is_paged, self.page_size = bool(page_size), page_size or max_context
-        self.page_count = int(contexts * -(-max_context // self.page_size))
-        self.supports_trees = trees
-        self.recurrent_slots = 0
+        self.limits = Limits.in_turns(max_context, int(contexts), max_rows, prefill_chunk, trees)
+        if page_size:
+            pages = int(contexts * -(-max_context // page_size))
+            paged = Limits.paged(max_context, pages, max_rows, prefill_chunk)
+            self.limits = replace(paged, page_size=page_size, trees=trees)
         self.cost = cost or (lambda rows: 0.04 + 0.0005 * rows)
         self.clock = Clock()
-        self.cache = [[None] * self.page_size for _ in range(self.page_count)]
+        self.cache = [[None] * self.limits.page_size for _ in range(self.limits.page_count)]
         self.widths = []
         """The rows of each pass that wanted logits."""
         self.batches = []
         """The segments of every pass."""
         self.prefilled = 0
+
+    def submit(self, segments):
+        return Finished(self.forward(segments))
 
     def forward(self, segments):
         rows = sum(len(segment.tokens) for segment in segments)
@@ -78,7 +82,7 @@ class ScriptedBackend:
         self._write(pages, start, [rows[row] for row in path])
 
     def copy_page(self, source, to):
-        assert self.is_paged
+        assert self.limits.copies_pages
         self.cache[to] = list(self.cache[source])
 
     def close(self):
@@ -86,12 +90,12 @@ class ScriptedBackend:
 
     def _check(self, segment):
         count = len(segment.tokens)
-        most = self.max_rows if segment.wanted else self.prefill_chunk
+        most = self.limits.max_rows if segment.wanted else self.limits.prefill_chunk
         assert 0 < count == len(segment.parents)
-        assert count <= (max(most, self.prefill_chunk) if self.is_paged else most)
-        assert self.supports_trees or segment.is_chain
+        assert count <= (max(most, self.limits.prefill_chunk) if self.limits.copies_pages else most)
+        assert self.limits.trees or segment.is_chain
         assert all(-1 <= parent < row for row, parent in enumerate(segment.parents))
-        assert segment.start + count <= self.max_context
+        assert segment.start + count <= self.limits.max_context
         assert max(segment.tokens) < self.vocab_size
 
     def _output(self, segment):
@@ -111,7 +115,9 @@ class ScriptedBackend:
 
     def _write(self, pages, start, tokens):
         for position, token in enumerate(tokens, start):
-            self.cache[pages[position // self.page_size]][position % self.page_size] = token
+            self.cache[pages[position // self.limits.page_size]][
+                position % self.limits.page_size
+            ] = token
 
 
 class ScriptedDrafter(Session):

@@ -11,7 +11,7 @@ class Stepper:
 
     def add(self, prompt, **options):
         sequence = self._pipeline._sequence(prompt, Options(**{"max_tokens": 128} | options))
-        sequence.is_awaited = True
+        sequence.set_awaited(True)
         self.engine.admission.add(sequence)
         self.sequences.append(sequence)
         return sequence
@@ -40,7 +40,7 @@ def assert_pages_returned(engine):
     for pool in engine.pools():
         tree = pool.tree
         held = [page.index for page in tree._idle]
-        assert sorted(held + tree._free) == list(range(pool.backend.page_count))
+        assert sorted(held + tree._free) == list(range(pool.device.limits.page_count))
         reachable = [page for root in tree.roots.values() for page in root.children]
         for page in reachable:
             reachable += page.children

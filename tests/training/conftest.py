@@ -32,7 +32,7 @@ def prompts(tmp_path):
 def train(cli, bundle, prompts, monkeypatch):
     """train(method, *flags) runs the command. Time passes only when the job reads its clock."""
     ticks = count()
-    monkeypatch.setattr("draftline.cli.train.perf_counter", lambda: TICK * next(ticks))
+    monkeypatch.setattr("draftline_cli.train.perf_counter", lambda: TICK * next(ticks))
 
     def run(method, *flags):
         defaults = ("--prompts", prompts, "--minutes", 0.2, "--max-tokens", 24, "--device", "cpu")

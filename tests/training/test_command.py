@@ -3,12 +3,13 @@
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import draftline
 from draftline.bundle.folder import open_bundle
-from draftline.cli.train import METHODS
+from draftline_cli.train import METHODS
 from draftline_export.output.staging import staged_folder
 from draftline_export.training import job
 from draftline_export.training.methods import METHODS as IMPLEMENTED
@@ -44,6 +45,18 @@ def first_acceptance(pipeline, drafter):
     prompts = [[{"role": "user", "content": f"story {n} about the sea"}] for n in range(300, 316)]
     results = pipeline.generate_many(prompts, drafter=drafter, draft_length=1, max_tokens=24)
     return sum(r.stats.accepted for r in results) / sum(r.stats.drafted for r in results)
+
+
+def test_a_head_joins_a_bundle_of_an_earlier_format(train, bundle, tiny_target):
+    shutil.rmtree(bundle)
+    shutil.copytree(Path(__file__).parents[1] / "releases" / "aab8187" / "pair-int8", bundle)
+    with draftline.load(bundle) as pipeline:
+        before = pipeline.generate(STORY, max_tokens=32).token_ids
+    status, _, err = train("medusa", "--target", tiny_target)
+    assert status == 0, err
+    with draftline.load(bundle) as pipeline:
+        assert pipeline.generate(STORY, max_tokens=32, drafter="medusa").token_ids == before
+        assert first_acceptance(pipeline, "medusa") > 0.05
 
 
 def test_the_command_offers_every_method():

@@ -16,7 +16,7 @@ from draftline_export.checkpoints.float8 import SCALE_SUFFIX, scales_of
 from draftline_export.checkpoints.shards import fetch_shards, read_index
 from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.stored import FLOAT8, Stored, list_tensors
-from draftline_export.checkpoints.tensors import Derived, Fused, Matrix, Tensor
+from draftline_export.checkpoints.tensors import Derived, Fused, SourceMatrix, Tensor
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _PIECE_VALUES = 1 << 22
@@ -42,7 +42,7 @@ class TensorReader(ABC):
         """Stacked, in float32."""
         return np.concatenate(list(self._stacked(tensors)))
 
-    def matrix_pieces(self, matrix: Matrix) -> Iterator[Floats]:
+    def matrix_pieces(self, matrix: SourceMatrix) -> Iterator[Floats]:
         return self._stacked(matrix.parts)
 
     def rows(self, ids: Ids, *tensors: Tensor) -> Floats:

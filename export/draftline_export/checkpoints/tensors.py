@@ -36,7 +36,7 @@ class Derived(Tensor):
 
 
 @dataclass(frozen=True)
-class Matrix:
+class SourceMatrix:
     """[outputs, inputs] tensors that share an input, stacked so that they run as one product."""
 
     name: str
@@ -61,7 +61,7 @@ class Matrix:
     def inputs(self) -> int:
         return self.parts[0].shape[-1]
 
-    def scaled(self, scale: float) -> "Matrix":
+    def scaled(self, scale: float) -> "SourceMatrix":
         def each(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return tuple(replace(tensor, scale=tensor.scale * scale) for tensor in tensors)
 

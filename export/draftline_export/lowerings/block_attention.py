@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from draftline.program.steps import Attention
 from draftline_export.lowerings.graph import Graph
-from draftline_export.models.layers import Attention
 
 
 def attend_in_block(
@@ -51,7 +51,7 @@ def _window_bias(
     ends = length if attention.window_from_last else op("Add", positions, constant(1))
     oldest = op("Min", op("Sub", ends, constant(attention.window)), positions)
     unseen = op("Less", keys, oldest)
-    if attention.causal:
+    if not attention.sees_all:
         unseen = op("Or", unseen, op("Greater", keys, positions))
     kind = dtype.numpy()
     hidden = np.finfo(kind).min / 2  # which leaves room to add a score

@@ -10,11 +10,11 @@ import numpy as np
 
 from draftline.arrays import Floats
 from draftline.errors import DraftlineError
-from draftline_export.checkpoints.checkpoint import Checkpoint
-from draftline_export.checkpoints.tensors import Matrix
+from draftline.program.operands import Matrix
+from draftline.program.steps import Experts
 from draftline_export.checkpoints.text import TextFiles
-from draftline_export.lowerings.eager import EagerLowering
-from draftline_export.models.layers import Activation, Norm
+from draftline_export.lowerings.eager import EagerRun
+from draftline_export.models.blueprint import Blueprint
 from draftline_export.models.network import Architecture
 from draftline_export.weights.uneven import Inputs
 
@@ -26,12 +26,12 @@ _DIRECTIONS = 256
 logger = logging.getLogger("draftline")
 
 
-class Calibration:
+class InputStatistics:
     """The first call runs the model on a short conversation of mixed kinds."""
 
-    def __init__(self, model: Architecture, checkpoint: Checkpoint, text: TextFiles) -> None:
+    def __init__(self, architecture: Architecture, model: Blueprint, text: TextFiles) -> None:
+        self._architecture = architecture
         self._model = model
-        self._checkpoint = checkpoint
         self._text = text
 
     def __call__(self, matrix: Matrix) -> Inputs | None:
@@ -39,17 +39,14 @@ class Calibration:
 
     @cached_property
     def _by_name(self) -> dict[str, Inputs]:
-        known = [token for token in self._tokens() if token < self._model.embedding.outputs]
-        recorder = _Recorder(self._checkpoint, known[: self._model.max_positions], self._model.head)
-        self._model.logits(recorder)
-        return recorder.inputs
+        described = self._architecture
+        known = [token for token in self._tokens() if token < described.embedding.outputs]
+        return _Recorder(self._model, known[: described.max_positions], described.head.name).inputs
 
     def _tokens(self) -> list[int]:
         """In the model's own template, whose tokens drive it unlike any others."""
-        turns, tokenizer = (
-            _TURNS.read_text(encoding="utf-8").split("\n----\n"),
-            self._text.tokenizer,
-        )
+        turns = _TURNS.read_text(encoding="utf-8").split("\n----\n")
+        tokenizer = self._text.tokenizer
         if template := self._text.template:
             roles = zip(cycle(("user", "assistant")), turns)
             try:
@@ -60,25 +57,20 @@ class Calibration:
         return list(tokenizer.encode("\n\n".join(turns)).ids)
 
 
-class _Recorder(EagerLowering):
-    def __init__(self, checkpoint: Checkpoint, tokens: list[int], head: Matrix) -> None:
-        super().__init__(checkpoint, tokens)
+class _Recorder(EagerRun):
+    def __init__(self, model: Blueprint, tokens: list[int], head: str) -> None:
         self._head = head
         self.inputs: dict[str, Inputs] = {}
+        super().__init__(model, tokens)
 
-    def linear(
-        self, x: Floats, matrix: Matrix, *, norm: Norm | None = None, residual: Floats | None = None
-    ) -> Floats:
-        x = self.normalize(x, norm)
+    def experts(self, step: Experts) -> Floats:
+        if step.x.width == step.matrix.inputs:  # the text is too short to tell each expert's own
+            self.inputs[step.matrix.name] = _summarize(self._values[step.x])
+        return super().experts(step)
+
+    def _multiply(self, x: Floats, matrix: Matrix) -> Floats:
         self.inputs[matrix.name] = _summarize(x)
-        return super().linear(x[-1:] if matrix is self._head else x, matrix, residual=residual)
-
-    def experts(
-        self, x: Floats, matrix: Matrix, routes: Floats, activation: Activation | None = None
-    ) -> Floats:
-        if x.shape[1] == matrix.inputs:  # the text is too short to tell about each expert's own
-            self.inputs[matrix.name] = _summarize(x)
-        return super().experts(x, matrix, routes, activation)
+        return super()._multiply(x[-1:] if matrix.name == self._head else x, matrix)
 
 
 def _summarize(x: Floats) -> Inputs:

@@ -3,26 +3,27 @@
 import numpy as np
 import onnx_ir as ir
 
-from draftline.backends.gpu.format import WINDOW_KEY, cache_names, updated
-from draftline_export.checkpoints.tensors import Matrix
+from draftline.bundle.gpu_format import WINDOW_KEY, cache_names, updated
+from draftline.program.operands import Matrix
+from draftline.program.program import Program
+from draftline.program.rotation import Rotation
+from draftline.program.steps import Attention
 from draftline_export.lowerings.block_attention import attend_in_block, rotate
-from draftline_export.lowerings.gpu_common import HALF, INT32, GpuLowering
+from draftline_export.lowerings.gpu_common import GpuLowering
 from draftline_export.lowerings.graph import Graph
-from draftline_export.models.layers import Attention
-from draftline_export.models.network import Network
-from draftline_export.models.rope import Rope
+from draftline_export.lowerings.graph_common import HALF, INT32
 from draftline_export.weights.gpu import half_scales
-from draftline_export.weights.store import Weights
+from draftline_export.weights.store import WeightStore
 
 
-def build_cuda_graphs(model: Network, weights: Weights, max_context: int) -> dict[str, Graph]:
+def build_cuda_graphs(program: Program, weights: WeightStore, max_context: int) -> dict[str, Graph]:
     # The CUDA provider gets new opsets late, and runs an operator that it lacks on the CPU.
     graph = Graph({"": 20, "com.microsoft": 1})
-    return {"cuda": _CudaLowering(graph, weights, max_context).lower(model)}
+    return {"cuda": _CudaLowering(graph, weights, max_context).lower(program)}
 
 
 class _CudaLowering(GpuLowering):
-    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
+    def __init__(self, graph: Graph, weights: WeightStore, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
         # Attention reads `last` on the device and `length` on the host. Deriving one from the
         # other would cost a copy between them in mid-pass.
@@ -37,7 +38,7 @@ class _CudaLowering(GpuLowering):
             self._reshape(self._cast(part, HALF), 1, -1, count * head_dim)
             for part, count in zip(self._split_heads(qkv, attention), counts, strict=True)
         )
-        queries = self._rotate(queries, attention.heads, attention.rope)
+        queries = self._rotate(queries, attention.heads, attention.rotation)
         window = -1
         if attention.is_plain and attention.window and attention.window < self._max_context:
             window = attention.window
@@ -47,7 +48,7 @@ class _CudaLowering(GpuLowering):
             "com.microsoft::GroupQueryAttention",
             3,
             queries,
-            self._rotate(keys, attention.kv_heads, attention.rope),
+            self._rotate(keys, attention.kv_heads, attention.rotation),
             values,
             *(graph.input(name, HALF, shape) for name in cache_names(layer)),
             self._last,
@@ -68,9 +69,9 @@ class _CudaLowering(GpuLowering):
     def _row_positions(self) -> ir.Value:
         return self._positions
 
-    def _rotate(self, x: ir.Value, heads: int, rope: Rope | None) -> ir.Value:
+    def _rotate(self, x: ir.Value, heads: int, rotation: Rotation | None) -> ir.Value:
         """Apart from the attention, whose own rotation takes only multiples of 16 values."""
-        tables = self._weights.rope(rope, self._max_context, np.float16) if rope else []
+        tables = self._weights.rope(rotation, self._max_context, np.float16) if rotation else []
         return rotate(self._graph, x, heads, self._positions, tables)
 
     def _multiply_quantized(self, x: ir.Value, matrix: Matrix) -> ir.Value:
@@ -78,13 +79,10 @@ class _CudaLowering(GpuLowering):
         return self._op(
             "com.microsoft::MatMulNBits",
             x,
-            stored.levels,
+            stored.codes,
             half_scales(self._weights, matrix),
-            bits=stored.scheme.bits,
-            block_size=stored.scheme.block,
+            bits=stored.format.bits,
+            block_size=stored.format.block,
             N=matrix.outputs,
             K=matrix.inputs,
         )
-
-    def _rms_norm(self, x: ir.Value, gain: ir.ExternalTensor, epsilon: float) -> ir.Value:
-        return self._op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=epsilon)

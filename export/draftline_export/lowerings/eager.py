@@ -1,202 +1,173 @@
-"""Runs an architecture in numpy, in float32, straight from its checkpoint."""
+"""Runs a program in numpy, in float32, straight from its checkpoint."""
 
 import numpy as np
 
 from draftline.arrays import Floats, softmax
-from draftline.bundle.rotation import QueryAngles
-from draftline_export.checkpoints.checkpoint import TensorReader
-from draftline_export.checkpoints.tensors import Matrix, Tensor
-from draftline_export.models.layers import (
-    Activation,
-    Attention,
-    Convolution,
-    DeltaRule,
-    Gate,
-    Lowering,
-    Norm,
-    Routing,
-)
-from draftline_export.models.rope import Rope
+from draftline.program import steps
+from draftline.program.operands import Gain, Matrix, Value
+from draftline.program.passes import with_spent_values
+from draftline.program.rotation import QueryAngles, Rotation
+from draftline_export.models.blueprint import Blueprint
 
 
-class EagerLowering(Lowering[Floats]):
-    def __init__(
-        self, checkpoint: TensorReader, tokens: list[int], states: Floats | None = None
-    ) -> None:
-        self._checkpoint = checkpoint
+class EagerRun:
+    """Of one text, as it is made. Every row is wanted."""
+
+    def __init__(self, model: Blueprint, tokens: list[int], states: Floats | None = None) -> None:
+        self._model = model
         self._tokens = np.array(tokens)
-        self._states = states
-        self.residuals: dict[int, Floats] = {}
+        self._values: dict[Value, Floats] = {}
+        program = model.program
+        if program.states:
+            self._values[program.states] = np.asarray(states)
+        for step, spent in with_spent_values(program):
+            self._values[step.y] = getattr(self, steps.operator_name(type(step)))(step)
+            for value in {*spent}.difference(program.residuals):
+                del self._values[value]
+        self.logits = self._values[program.logits]
+        self.residuals = [self._values[value] for value in program.residuals]
 
-    def embed(self, table: Matrix, scale: float) -> Floats:
-        return self._checkpoint.rows(self._tokens, *table.parts) * scale
+    def embed(self, step: steps.Embed) -> Floats:
+        return self._model.tensors.rows(self._tokens, *self._model.source(step.table).parts)
 
-    def linear(
-        self, x: Floats, matrix: Matrix, *, norm: Norm | None = None, residual: Floats | None = None
-    ) -> Floats:
-        x = self.normalize(x, norm)
-        y = np.hstack([x @ piece.T for piece in self._checkpoint.matrix_pieces(matrix)])
-        if matrix.biases:
-            y += self._checkpoint.read(*matrix.biases)
-        return y if residual is None else residual + y
+    def linear(self, step: steps.Linear) -> Floats:
+        y = self._multiply(self._normalize(self._values[step.x], step.norm), step.matrix)
+        if step.bias:
+            y += self._model.vector(step.bias)
+        return self._added(step.residual, _gated(y, step.gate))
 
-    def gated_linear(
-        self, x: Floats, matrix: Matrix, *, norm: Norm | None, activation: Activation
-    ) -> Floats:
-        gate, up = np.hsplit(self.linear(x, matrix, norm=norm), 2)
-        return _activate(gate, activation) * up
+    def norm(self, step: steps.Norm) -> Floats:
+        return self._added(step.residual, self._normalize(self._values[step.x], step.gain))
 
-    def add_normalized(self, x: Floats, norm: Norm, residual: Floats) -> Floats:
-        return residual + self.normalize(x, norm)
-
-    def attention(self, qkv: Floats, attention: Attention, layer: int) -> Floats:
-        rows, heads, kv_heads = len(qkv), attention.heads, attention.kv_heads
-        by_head = qkv.reshape(rows, -1, attention.head_dim).swapaxes(0, 1)
+    def attention(self, step: steps.Attention) -> Floats:
+        rows = len(self._tokens)
+        heads = step.heads
+        kv_heads = step.kv_heads
+        rotation = step.rotation
+        by_head = self._values[step.qkv].reshape(rows, -1, step.head_dim).swapaxes(0, 1)
         queries, keys, values = np.split(by_head, [heads, heads + kv_heads])
-        angles = attention.queries or QueryAngles()
-        queries = _rotate(
-            self.normalize(queries, attention.query_norm), attention.rope, angles.lead
-        )
+        angles = (rotation and rotation.queries) or QueryAngles()
+        queries = _rotate(self._normalize(queries, step.query_norm), rotation, angles.lead)
         queries = queries * angles.scales(rows)[:, None]
-        keys = _rotate(self.normalize(keys, attention.key_norm), attention.rope)
+        keys = _rotate(self._normalize(keys, step.key_norm), rotation)
         keys, values = (np.repeat(x, heads // kv_heads, axis=0) for x in (keys, values))
-        scores = queries @ keys.swapaxes(1, 2) * attention.scale
-        places, window = np.arange(rows), attention.window or rows
-        ends = rows - 1 if attention.window_from_last else places
+        scores = queries @ keys.swapaxes(1, 2) * step.scale
+        places, window = np.arange(rows), step.window or rows
+        ends = rows - 1 if step.window_from_last else places
         visible = places >= np.minimum(ends - window + 1, places)[:, None]
-        if attention.causal:
+        if not step.sees_all:
             visible &= np.tri(rows, dtype=bool)
         weights = softmax(np.where(visible, scores, -np.inf))
         y: Floats = (weights @ values).swapaxes(0, 1).reshape(rows, -1)
         return y
 
-    def wanted_rows(self, x: Floats) -> Floats:
-        return x
+    def copy(self, step: steps.Copy) -> Floats:
+        return np.hstack([self._values[p.x][:, p.first : p.first + p.width] for p in step.parts])
 
-    def mark_residual(self, x: Floats, depth: int) -> None:
-        self.residuals[depth] = x
-
-    def states(self, width: int) -> Floats:
-        return np.reshape(np.asarray(self._states), (len(self._tokens), width))
-
-    def emit(self, x: Floats, width: int) -> None:
-        """A reference holds only logits."""
-
-    def columns(self, x: Floats, start: int, end: int) -> Floats:
-        return x[:, start:end]
-
-    def join(self, *parts: Floats) -> Floats:
-        return np.hstack(parts)
-
-    def add(self, x: Floats, y: Floats) -> Floats:
-        return x + y
-
-    def multiply(self, x: Floats, factor: Floats | float) -> Floats:
-        return x * factor
-
-    def silu(self, x: Floats) -> Floats:
-        return _activate(x, "silu")
-
-    def normalize(self, x: Floats, norm: Norm | None) -> Floats:
-        if norm is None:
-            return x
-        runs = x.reshape(*x.shape[:-1], norm.groups, -1)
-        runs = runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + norm.epsilon)
-        normalized: Floats = runs.reshape(x.shape) * (
-            self._checkpoint.read(norm.weight) + norm.offset
+    def elementwise(self, step: steps.Elementwise) -> Floats:
+        a, b = self._values[step.a], self._values[step.b] if step.b else step.factor
+        return (
+            _activate(a, "silu") if step.kind == "silu" else a + b if step.kind == "add" else a * b
         )
-        return normalized
 
-    def scale(self, x: Floats, factor: Tensor) -> Floats:
-        return x * self._checkpoint.read(factor)
+    def row_operation(self, step: steps.RowOperation) -> Floats:
+        x, other, width = self._values[step.x], self._values[step.other or step.x], step.y.width
+        match step.kind:
+            case "cap":
+                y = step.factor * np.tanh(x / step.factor)
+            case "route" | "route_renormalized":
+                y = self._routes(x, step)
+            case "combine":
+                y = np.einsum("rk,rkw->rw", np.hsplit(other, 2)[1], x.reshape(len(x), -1, width))
+            case "spread":
+                chosen = np.hsplit(other, 2)[0].astype(np.intp)
+                runs = x.reshape(*chosen.shape, -1)
+                y = np.full((len(x), width), step.factor, np.float32)
+                np.put_along_axis(y.reshape(len(y), -1, runs.shape[2]), chosen[..., None], runs, 1)
+            case _:
+                gates = _activate(other, step.kind.removeprefix("times_"))
+                y = x * gates.repeat(width // gates.shape[1], axis=1)
+        return self._added(step.residual, y)
 
-    def gate(self, x: Floats, gates: Floats, kind: Gate) -> Floats:
-        return x * _activate(gates, kind).repeat(x.shape[1] // gates.shape[1], axis=1)
-
-    def cap(self, x: Floats, limit: float) -> Floats:
-        capped: Floats = limit * np.tanh(x / limit)
-        return capped
-
-    def convolve(self, x: Floats, convolution: Convolution) -> Floats:
-        y = np.zeros_like(x)
-        for back, weights in enumerate(self._checkpoint.read(convolution.weights)[: len(x)]):
+    def convolution(self, step: steps.Convolution) -> Floats:
+        y = np.zeros_like(x := self._values[step.x])
+        for back, weights in enumerate(self._model.vector(step.weights)[: len(x)]):
             y[back:] += weights * x[: len(x) - back]
-        if convolution.bias:
-            y += self._checkpoint.read(convolution.bias)
-        return _activate(y, convolution.activation) if convolution.activation else y
+        if step.bias:
+            y += self._model.vector(step.bias)
+        return _activate(y, step.gate) if step.gate else y
 
-    def delta_rule(self, qkv: Floats, gates: Floats, rule: DeltaRule) -> Floats:
-        rows, width = len(qkv), 2 * rule.key_heads * rule.key_dim
-        both = qkv[:, :width].reshape(rows, 2, rule.key_heads, 1, rule.key_dim)
-        both = both / np.sqrt(np.square(both).sum(axis=-1, keepdims=True) + rule.epsilon)
-        both = both.repeat(rule.heads // rule.key_heads, axis=2)
-        values = qkv[:, width:].reshape(rows, rule.heads, 1, rule.value_dim)
-        strengths, steps = np.hsplit(gates, 2)
-        rates, step_bias = map(self._checkpoint.read, (rule.rates, rule.step_bias))
-        decays = np.exp(-rates * np.logaddexp(np.float32(0), steps + step_bias))[..., None, None]
-        strengths = _activate(strengths, "sigmoid")[..., None, None]
-        state, y = (
-            np.zeros((rule.heads, rule.key_dim, rule.value_dim), np.float32),
-            np.empty_like(values),
+    def delta_rule(self, step: steps.DeltaRule) -> Floats:
+        qkv = self._values[step.qkv]
+        rows, width = len(qkv), 2 * step.key_heads * step.key_dim
+        both = qkv[:, :width].reshape(rows, 2, step.key_heads, 1, step.key_dim)
+        both = both / np.sqrt(
+            np.square(both).sum(axis=-1, keepdims=True) + step.epsilon * step.key_dim
         )
+        both = both.repeat(step.heads // step.key_heads, axis=2)
+        values = qkv[:, width:].reshape(rows, step.heads, 1, step.value_dim)
+        strengths, times = np.hsplit(self._values[step.gates], 2)
+        rates, step_bias = map(self._model.vector, (step.rates, step.step_bias))
+        decays = np.exp(-rates * np.logaddexp(np.float32(0), times + step_bias))[..., None, None]
+        strengths = _activate(strengths, "sigmoid")[..., None, None]
+        state = np.zeros((step.heads, step.key_dim, step.value_dim), np.float32)
+        y = np.empty_like(values)
         for row, (query, key) in enumerate(both):
             state *= decays[row]
             state += key.swapaxes(1, 2) * (strengths[row] * (values[row] - key @ state))
-            y[row] = query @ state * rule.key_dim**-0.5
+            y[row] = query @ state * step.scale
         return y.reshape(rows, -1)
 
-    def route(self, scores: Floats, routing: Routing) -> Floats:
-        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : routing.count]
-        weights = np.take_along_axis(softmax(scores), chosen, axis=1)
-        if routing.renormalized:
-            weights /= weights.sum(axis=1, keepdims=True)
-        if routing.scales:
-            weights *= self._checkpoint.read(routing.scales)[chosen]
-        return np.hstack([chosen, weights], dtype=np.float32)
-
-    def experts(
-        self, x: Floats, matrix: Matrix, routes: Floats, activation: Activation | None = None
-    ) -> Floats:
-        chosen, outputs, first = np.hsplit(routes, 2)[0], matrix.outputs, 0
-        inputs = np.broadcast_to(
-            x.reshape(len(x), -1, matrix.inputs), (*chosen.shape, matrix.inputs)
-        )
+    def experts(self, step: steps.Experts) -> Floats:
+        x, matrix, outputs, first = self._values[step.x], step.matrix, step.matrix.outputs, 0
+        chosen = np.hsplit(self._values[step.routes], 2)[0]
+        inputs = x.reshape(len(x), -1, matrix.inputs).repeat(step.choices_per_input, axis=1)
         y = np.empty((*chosen.shape, outputs), np.float32)
-        for piece in self._checkpoint.matrix_pieces(matrix):
+        for piece in self._model.pieces(matrix):
             for rows in np.split(piece, range(outputs - first % outputs, len(piece), outputs)):
                 (expert, column), first = divmod(first, outputs), first + len(rows)
                 y[chosen == expert, column : column + len(rows)] = inputs[chosen == expert] @ rows.T
-        if activation:
-            y = _activate(y[..., : outputs // 2], activation) * y[..., outputs // 2 :]
-        return y.reshape(len(x), -1)
+        return _gated(y, step.gate).reshape(len(x), -1)
 
-    def combine(
-        self, results: Floats, routes: Floats, width: int, residual: Floats | None
-    ) -> Floats:
-        y: Floats = np.einsum(
-            "rk,rkw->rw", np.hsplit(routes, 2)[1], results.reshape(len(routes), -1, width)
-        )
-        return y if residual is None else residual + y
+    def _routes(self, scores: Floats, step: steps.RowOperation) -> Floats:
+        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : step.y.width // 2]
+        weights = np.take_along_axis(softmax(scores), chosen, axis=1)
+        if step.kind == "route_renormalized":
+            weights /= weights.sum(axis=1, keepdims=True)
+        if step.scales:
+            weights *= self._model.vector(step.scales)[chosen]
+        return np.hstack([chosen, weights], dtype=np.float32)
 
-    def spread(self, results: Floats, routes: Floats, width: int, filler: float) -> Floats:
-        chosen = np.hsplit(routes, 2)[0].astype(np.intp)
-        runs, y = (
-            results.reshape(*chosen.shape, -1),
-            np.full((len(routes), width), filler, np.float32),
-        )
-        np.put_along_axis(y.reshape(len(y), -1, runs.shape[2]), chosen[..., None], runs, axis=1)
-        return y
+    def _multiply(self, x: Floats, matrix: Matrix) -> Floats:
+        return np.hstack([x @ piece.T for piece in self._model.pieces(matrix)])
+
+    def _normalize(self, x: Floats, gain: Gain | None) -> Floats:
+        if gain is None:
+            return x
+        runs = x.reshape(*x.shape[:-1], gain.groups, -1)
+        runs = runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + gain.epsilon)
+        normalized: Floats = runs.reshape(x.shape) * self._model.vector(gain.vector)
+        return normalized
+
+    def _added(self, residual: Value | None, y: Floats) -> Floats:
+        return self._values[residual] + y if residual else y
 
 
-def _activate(x: Floats, kind: Gate) -> Floats:
+def _gated(y: Floats, kind: str | None) -> Floats:
+    half = y.shape[-1] // 2
+    return _activate(y[..., :half], kind) * y[..., half:] if kind else y
+
+
+def _activate(x: Floats, kind: str) -> Floats:
     inner = 0.7978845608 * (x + 0.044715 * x**3) if kind == "gelu_tanh" else x / 2
     share: Floats = 0.5 + 0.5 * np.tanh(inner)
     return share if kind == "sigmoid" else x * share
 
 
-def _rotate(x: Floats, rope: Rope | None, first_position: int = 0) -> Floats:
-    if rope is None:
+def _rotate(x: Floats, rotation: Rotation | None, first_position: int = 0) -> Floats:
+    if rotation is None:
         return x
-    cos, sin = (table[first_position:] for table in rope.tables(first_position + x.shape[1]))
+    tables = rotation.of_keys.tables(first_position + x.shape[1])
+    cos, sin = (table[first_position:] for table in tables)
     first, second, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

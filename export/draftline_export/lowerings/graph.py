@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from draftline.bundle.manifest import GraphInfo
+from draftline.bundle.manifest import GraphInfo, is_small_tensor
 
 Shape = Sequence[int | str]
 Operand = ir.Value | ir.TensorProtocol | None
@@ -21,8 +21,7 @@ class Graph:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(opsets), name="decoder")
         self.metadata: dict[str, str] = {}
-        self.recurrent_sizes = (0, 0)
-        """The values in its layers' states, and in a row of their logs."""
+        self.outputs: dict[str, ir.Value] = {}
 
     def input(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
@@ -32,6 +31,7 @@ class Graph:
     def output(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Shape) -> None:
         value.name, value.dtype, value.shape = name, dtype, ir.Shape(shape)
         self._graph.outputs.append(value)
+        self.outputs[name] = value
 
     def constant(self, values: Any, dtype: DTypeLike = np.int64) -> ir.TensorProtocol:
         array = np.array(values, dtype)
@@ -80,10 +80,18 @@ class Graph:
 
 def save_model(model: ir.Model, path: Path) -> GraphInfo:
     ir.save(model, path)
-    return GraphInfo(path.name, signature(model.graph.inputs), signature(model.graph.outputs))
+    graph = model.graph
+    small = {
+        name: [tensor.offset or 0, *tensor.shape.numpy()]
+        for name, value in graph.initializers.items()
+        if isinstance(tensor := value.const_value, ir.ExternalTensor)
+        and tensor.dtype == ir.DataType.FLOAT
+        and is_small_tensor(name, tensor.shape.numpy())
+    }
+    return GraphInfo(path.name, _signature(graph.inputs), _signature(graph.outputs), small)
 
 
-def signature(values: Sequence[ir.Value]) -> dict[str, str]:
+def _signature(values: Sequence[ir.Value]) -> dict[str, str]:
     return {
         str(value.name): f"{value.dtype.numpy()}{value.shape}" for value in values if value.dtype
     }

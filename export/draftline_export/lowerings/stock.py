@@ -5,43 +5,41 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from draftline.bundle.kernel_format import UNEVEN_LEVELS
 from draftline.bundle.stock_format import blank_positions
-from draftline_export.checkpoints.tensors import Matrix
+from draftline.program.formats import INT8, WeightFormat
+from draftline.program.operands import Matrix
+from draftline.program.program import Program
+from draftline.program.steps import Attention, Embed
 from draftline_export.lowerings.block_attention import attend_in_block, rotate
-from draftline_export.lowerings.cpu_common import CpuLowering
 from draftline_export.lowerings.graph import Graph, Operand
-from draftline_export.models.layers import Activation, Attention, Norm
-from draftline_export.models.network import Network
-from draftline_export.weights.quantize import Scheme
-from draftline_export.weights.store import Weights
+from draftline_export.lowerings.graph_common import FLOAT, INT32, GraphLowering
+from draftline_export.weights.store import WeightStore
 
-FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 # MatMulNBits then quantizes activations by row and block, so rows stay independent.
 _INT8_ACTIVATIONS = 4
 _HIDDEN = -(2.0**100)
 
 
-def build_stock_graph(model: Network, weights: Weights, max_context: int) -> Graph:
+def build_stock_graphs(
+    program: Program, weights: WeightStore, max_context: int
+) -> dict[str, Graph]:
     graph = Graph({"": 21, "com.microsoft": 1})
-    blanks = blank_positions(model.attentions[0].head_dim) if model.blocks else 0
-    logits = model.logits(_StockLowering(graph, weights, max_context, blanks))
-    graph.output(logits, "logits", FLOAT, ["wanted", model.head.outputs])
-    return graph
+    blanks = blank_positions(program.caches[0].head_dim) if program.caches else 0
+    return {"stock": _StockLowering(graph, weights, max_context, blanks).lower(program)}
 
 
-def nbits_attributes(outputs: int, inputs: int, scheme: Scheme) -> dict[str, int]:
+def nbits_attributes(outputs: int, inputs: int, form: WeightFormat) -> dict[str, int]:
     return {
         "K": inputs,
         "N": outputs,
-        "bits": scheme.bits,
-        "block_size": scheme.block,
+        "bits": form.bits,
+        "block_size": form.block,
         "accuracy_level": _INT8_ACTIVATIONS,
     }
 
 
-class _StockLowering(CpuLowering):
-    def __init__(self, graph: Graph, weights: Weights, max_context: int, blanks: int) -> None:
+class _StockLowering(GraphLowering):
+    def __init__(self, graph: Graph, weights: WeightStore, max_context: int, blanks: int) -> None:
         super().__init__(graph, weights, max_context)
         self._blanks = blanks
         self._text_length = length = graph.input("length", INT32, [1])
@@ -51,40 +49,29 @@ class _StockLowering(CpuLowering):
         self._length = graph.op("Squeeze", length)
         self._biases: dict[int, ir.Value] = {}
 
-    def linear(
-        self,
-        x: ir.Value,
-        matrix: Matrix,
-        *,
-        norm: Norm | None = None,
-        residual: ir.Value | None = None,
-    ) -> ir.Value:
-        op = self._graph.op
-        y = self._multiply(self.normalize(x, norm), matrix)
-        if matrix.biases:
-            y = op("Add", y, self._weights.vector(*matrix.biases))
-        return y if residual is None else op("Add", residual, y)
+    def embed(self, step: Embed) -> ir.Value:
+        """Read from the head's layout, so that a tied table is stored once."""
+        op, table = self._op, step.table
+        if not self._weights.is_quantized:
+            return op("Gather", self._weights.dense(table), self._tokens)
+        form, codes, scales = self._weights.quantized(table)
+        levels = op("Cast", op("Gather", codes, self._tokens), to=FLOAT)
+        levels = op("Add", levels, self._float(form.levels[0]))
+        each = op("Unsqueeze", op("Gather", scales, self._tokens), self._ints(2))
+        rows = op("Flatten", op("Mul", levels, each))
+        return self._columns(rows, 0, table.inputs) if table.inputs % form.block else rows
 
-    def gated_linear(
-        self, x: ir.Value, matrix: Matrix, *, norm: Norm | None, activation: Activation
-    ) -> ir.Value:
-        op = self._graph.op
-        both = self.linear(x, matrix, norm=norm)
-        gate, up = self._graph.multi_op("Split", 2, both, axis=1, num_outputs=2)
-        if activation == "gelu_tanh":
-            return op("Mul", op("Gelu", gate, approximate="tanh"), up)
-        return op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
-
-    def attention(self, qkv: ir.Value, attention: Attention, layer: int) -> ir.Value:
-        graph, batch_axis = self._graph, self._graph.constant([0])
-        if attention.query_norm or attention.key_norm:
-            qkv = self._normalize_heads(qkv, attention)
-        rope, positions = attention.rope, self._max_context + self._blanks
-        tables = self._weights.rope(rope, positions) if rope else []
+    def attention(self, step: Attention) -> ir.Value:
+        graph, batch_axis = self._graph, self._ints(0)
+        qkv, layer = self._values[step.qkv], self._layers[step.y]
+        if step.query_norm or step.key_norm:
+            qkv = graph.op("Flatten", graph.op("Concat", *self._split_heads(qkv, step), axis=1))
+        rotation, positions = step.rotation, self._max_context + self._blanks
+        tables = self._weights.rope(rotation, positions) if rotation else []
         qkv = graph.op("Unsqueeze", qkv, batch_axis)
         # A sink that takes no weight keeps the operator from tiling the keys, in short last tiles.
-        sinks = [_HIDDEN] * attention.heads
-        shape = (1, attention.kv_heads, "capacity", attention.head_dim)
+        sinks = [_HIDDEN] * step.heads
+        shape = (1, step.kv_heads, "capacity", step.head_dim)
         y, keys, values = graph.multi_op(
             "com.microsoft::GroupQueryAttention",
             3,
@@ -97,24 +84,24 @@ class _StockLowering(CpuLowering):
             self._length,
             *(tables or (None, None)),
             self._positions if self._blanks else None,
-            self._bias(attention.window),
+            self._bias(step.window),
             graph.constant(sinks, np.float32) if self._blanks else None,
-            num_heads=attention.heads,
-            kv_num_heads=attention.kv_heads,
-            scale=attention.scale,
-            do_rotary=int(rope is not None),
+            num_heads=step.heads,
+            kv_num_heads=step.kv_heads,
+            scale=step.scale,
+            do_rotary=int(rotation is not None),
         )
         graph.output(keys, f"present_keys.{layer}", FLOAT, shape)
         graph.output(values, f"present_values.{layer}", FLOAT, shape)
-        if attention.is_plain:
+        if step.is_plain:
             return graph.op("Squeeze", y, batch_axis)
-        queries = self.columns(qkv, 0, attention.heads * attention.head_dim)
-        queries = rotate(graph, queries, attention.heads, self._positions, tables)
+        queries = self._columns(qkv, 0, step.heads * step.head_dim)
+        queries = rotate(graph, queries, step.heads, self._positions, tables)
         span = (self._blanks, self._length)
         cache = (keys, values)
-        return attend_in_block(graph, attention, queries, self._positions, cache, span, FLOAT)
+        return attend_in_block(graph, step, queries, self._positions, cache, span, FLOAT)
 
-    def _bias(self, window: int | None) -> ir.Value | None:
+    def _bias(self, window: int) -> ir.Value | None:
         """Hides the blank positions, and those before the window. The operator's own
         local_window_size sees one position more in ONNX Runtime 1.23 than in later versions."""
         window = min(window or self._max_context, self._max_context)
@@ -141,29 +128,19 @@ class _StockLowering(CpuLowering):
         op = self._graph.op
         return op("Cast", op("Squeeze", self._text_length), to=ir.DataType.INT64)
 
-    def _normalize_heads(self, qkv: ir.Value, attention: Attention) -> ir.Value:
-        op, constant = self._graph.op, self._graph.constant
-        heads = op("Reshape", qkv, constant([0, -1, attention.head_dim]))
-        counts = constant([attention.heads, attention.kv_heads, attention.kv_heads])
-        queries, keys, values = self._graph.multi_op("Split", 3, heads, counts, axis=1)
-        queries = self.normalize(queries, attention.query_norm)
-        keys = self.normalize(keys, attention.key_norm)
-        return op("Flatten", op("Concat", queries, keys, values, axis=1))
-
     def _multiply(self, x: ir.Value, matrix: Matrix) -> ir.Value:
         if not self._weights.is_quantized:
             return self._graph.op("Gemm", x, self._weights.dense(matrix), transB=1)
-        stored = self._weights.quantized(matrix)
-        levels: Operand = stored.levels
-        if (scheme := stored.scheme).uneven:
-            levels, scheme = self._widened(stored.levels), Scheme(8, scheme.block)
-        attributes = nbits_attributes(matrix.outputs, matrix.inputs, scheme)
-        return self._graph.op("com.microsoft::MatMulNBits", x, levels, stored.scales, **attributes)
+        form, codes, scales = self._weights.quantized(matrix)
+        even: Operand = codes
+        if not form.is_even:
+            even, form = self._widened(codes, form), INT8[form.block]
+        attributes = nbits_attributes(matrix.outputs, matrix.inputs, form)
+        return self._op("com.microsoft::MatMulNBits", x, even, scales, **attributes)
 
-    def _widened(self, levels: ir.ExternalTensor) -> ir.Value:
+    def _widened(self, codes: ir.ExternalTensor, form: WeightFormat) -> ir.Value:
         """MatMulNBits has only even steps, so it gets the same weights in 8 bits. ONNX Runtime
         computes this once, as it loads the graph."""
-        op, wide = self._graph.op, (np.array(UNEVEN_LEVELS) + 128).astype(np.uint8)
-        by_byte = np.stack([np.tile(wide, 16), wide.repeat(16)], axis=1)
-        pairs = op("Gather", ir.Tensor(by_byte, name="uneven_levels"), op("Cast", levels, to=INT32))
-        return op("Reshape", pairs, self._graph.constant([0, 0, -1]))
+        op, by_byte = self._op, (form.levels_by_byte + 128).astype(np.uint8)
+        pairs = op("Gather", ir.Tensor(by_byte, name=form.name), op("Cast", codes, to=INT32))
+        return self._reshape(pairs, 0, 0, -1)

@@ -1,7 +1,7 @@
 """Makes a target's finished graphs return the residual streams that its heads read.
 
 Editing the graphs, rather than building them again, lets a head join a bundle without touching
-the target's weights.
+the target's weights. A program gets its taps as it is loaded.
 """
 
 from dataclasses import replace
@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from draftline.bundle.head_format import STATES_OUT
 from draftline.bundle.manifest import ModelInfo
-from draftline.errors import ExportError
 from draftline_export.lowerings.graph import save_model
 
 
@@ -39,10 +38,3 @@ def tap_target(folder: Path, target: ModelInfo, taps: list[int], hidden_size: in
         path.unlink()  # it may be a hard link to a file of the bundle in use
         graphs[variant] = save_model(model, path)
     return replace(target, graphs=graphs, taps=taps, states_out=width)
-
-
-def check_tappable(folder: Path, target: ModelInfo) -> None:
-    for info in target.graphs.values():
-        names = {value.name for node in ir.load(folder / info.file).graph for value in node.outputs}
-        if residual_name(0) not in names:
-            raise ExportError(f"{info.file} offers a head no states; export the bundle again")

@@ -2,35 +2,38 @@
 
 import onnx_ir as ir
 
-from draftline.backends.gpu.format import FUSED, PORTABLE, cache_capacity, cache_names, updated
-from draftline_export.checkpoints.tensors import Matrix
-from draftline_export.lowerings.gpu_common import FLOAT, HALF, GpuLowering
+from draftline.bundle.gpu_format import FUSED, PORTABLE, cache_capacity, cache_names, updated
+from draftline.program.operands import Matrix
+from draftline.program.program import Program
+from draftline.program.rotation import Rotation
+from draftline.program.steps import Attention
+from draftline_export.lowerings.gpu_common import GpuLowering
 from draftline_export.lowerings.graph import Graph
+from draftline_export.lowerings.graph_common import FLOAT, HALF
 from draftline_export.lowerings.tree_masks import Sight, TreeMasks
-from draftline_export.models.layers import Attention
-from draftline_export.models.network import Network
-from draftline_export.models.rope import Rope
 from draftline_export.weights.gpu import tensorrt_matrix
-from draftline_export.weights.quantize import choose_scheme
-from draftline_export.weights.store import Weights
+from draftline_export.weights.quantize import choose_format
+from draftline_export.weights.store import WeightStore
 
 _TO_THE_END = 2**31 - 1
 
 
-def build_tensorrt_graphs(model: Network, weights: Weights, max_context: int) -> dict[str, Graph]:
+def build_tensorrt_graphs(
+    program: Program, weights: WeightStore, max_context: int
+) -> dict[str, Graph]:
     oldest = 21 if weights.precision == "int4" else 20  # ONNX gained int4 in 21
     return {
-        PORTABLE: _PortableLowering(Graph({"": oldest}), weights, max_context).lower(model),
-        FUSED: _FusedLowering(Graph({"": 24}), weights, max_context).lower(model),
+        PORTABLE: _PortableLowering(Graph({"": oldest}), weights, max_context).lower(program),
+        FUSED: _FusedLowering(Graph({"": 24}), weights, max_context).lower(program),
     }
 
 
 class _TensorRtLowering(GpuLowering):
-    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
+    def __init__(self, graph: Graph, weights: WeightStore, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
         self._tree = TreeMasks(graph)
         self._masks: dict[Sight, ir.Value] = {}
-        self._angles: dict[Rope, list[ir.Value]] = {}
+        self._angles: dict[Rotation, list[ir.Value]] = {}
 
     @property
     def _row_positions(self) -> ir.Value:
@@ -38,25 +41,25 @@ class _TensorRtLowering(GpuLowering):
 
     def _quantizes(self, matrix: Matrix) -> bool:
         """TensorRT documents weight-only quantization for int4 alone, so int8 never stands in."""
-        if matrix.sensitive or not self._weights.is_quantized:
+        if self._weights.is_sensitive(matrix) or not self._weights.is_quantized:
             return False
         precision = self._weights.precision
-        return f"int{choose_scheme(precision, matrix.inputs, for_tensorrt=True).bits}" == precision
+        return f"int{choose_format(precision, matrix.inputs, for_tensorrt=True).bits}" == precision
 
     def _multiply_quantized(self, x: ir.Value, matrix: Matrix) -> ir.Value:
         stored = tensorrt_matrix(self._weights, matrix)
-        scheme = stored.scheme
-        layout = {"axis": 1, "block_size": scheme.block} if scheme.bits == 4 else {"axis": 0}
-        dense = self._op("DequantizeLinear", stored.levels, stored.scales, **layout)
+        form = stored.format
+        layout = {"axis": 1, "block_size": form.block} if form.bits == 4 else {"axis": 0}
+        dense = self._op("DequantizeLinear", stored.codes, stored.scales, **layout)
         return self._op("Gemm", x, dense, transB=1)
 
-    def _cos_and_sin(self, rope: Rope) -> list[ir.Value]:
+    def _cos_and_sin(self, rotation: Rotation) -> list[ir.Value]:
         """[1, rows, frequencies], looked up once for all the layers that share them."""
-        if rope not in self._angles:
+        if rotation not in self._angles:
             positions = self._op("Unsqueeze", self._tree.positions, self._ints(0))
-            tables = self._weights.rope(rope, self._max_context)
-            self._angles[rope] = [self._op("Gather", table, positions) for table in tables]
-        return self._angles[rope]
+            tables = self._weights.rope(rotation, self._max_context)
+            self._angles[rotation] = [self._op("Gather", table, positions) for table in tables]
+        return self._angles[rotation]
 
     def _scaled(self, queries: ir.Value, attention: Attention) -> ir.Value:
         """Before the product, which could overflow float16 otherwise."""
@@ -81,13 +84,13 @@ class _PortableLowering(_TensorRtLowering):
     A cache is [positions, heads, head_dim], so any number of its first positions is contiguous.
     """
 
-    def __init__(self, graph: Graph, weights: Weights, max_context: int) -> None:
+    def __init__(self, graph: Graph, weights: WeightStore, max_context: int) -> None:
         super().__init__(graph, weights, max_context)
         self._new_rows: list[ir.Value] = []
 
-    def lower(self, model: Network) -> Graph:
-        graph = super().lower(model)
-        if not model.blocks:
+    def lower(self, program: Program) -> Graph:
+        graph = super().lower(program)
+        if not program.caches:
             return graph
         (cache,) = self._caches
         shape = (len(self._new_rows), "rows", cache.kv_heads, cache.head_dim)
@@ -130,10 +133,10 @@ class _PortableLowering(_TensorRtLowering):
 
     def _rotate(self, x: ir.Value, attention: Attention) -> ir.Value:
         op, x = self._op, self._cast(x, FLOAT)
-        if attention.rope is None:
+        if attention.rotation is None:
             return x
-        cos, sin = self._cos_and_sin(attention.rope)
-        half = len(attention.rope.frequencies)
+        cos, sin = self._cos_and_sin(attention.rotation)
+        half = len(attention.rotation.frequencies)
         sizes = [size for size in (half, half, attention.head_dim - 2 * half) if size]
         first, second, *rest = self._graph.multi_op(
             "Split", len(sizes), x, self._ints(*sizes), axis=2
@@ -163,7 +166,7 @@ class _FusedLowering(_TensorRtLowering):
             op("Unsqueeze", self._by_head(part), self._ints(0))
             for part in self._split_heads(qkv, attention)
         )
-        queries, keys = (self._rotate(x, attention.rope) for x in (queries, keys))
+        queries, keys = (self._rotate(x, attention.rotation) for x in (queries, keys))
         shape = (1, attention.kv_heads, cache_capacity(self._max_context), attention.head_dim)
         start, caches = self._cast(self._tree.start, ir.DataType.INT64), []
         for name, rows in zip(cache_names(layer), (keys, values), strict=True):
@@ -184,14 +187,14 @@ class _FusedLowering(_TensorRtLowering):
             self._masks[sight] = self._op("Unsqueeze", mask, self._ints(0, 1))
         return self._masks[sight]
 
-    def _rotate(self, x: ir.Value, rope: Rope | None) -> ir.Value:
-        if rope is None:
+    def _rotate(self, x: ir.Value, rotation: Rotation | None) -> ir.Value:
+        if rotation is None:
             return x
         return self._op(
             "RotaryEmbedding",
             self._cast(x, FLOAT),
-            *self._cos_and_sin(rope),
-            rotary_embedding_dim=2 * len(rope.frequencies),
+            *self._cos_and_sin(rotation),
+            rotary_embedding_dim=2 * len(rotation.frequencies),
         )
 
     def _rms_norm(self, x: ir.Value, gain: ir.ExternalTensor, epsilon: float) -> ir.Value:

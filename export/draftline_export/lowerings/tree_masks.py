@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from draftline.program.steps import Attention
 from draftline_export.lowerings.graph import Graph
-from draftline_export.models.layers import Attention
 
 _INT32 = ir.DataType.INT32
 
@@ -14,13 +14,13 @@ _INT32 = ir.DataType.INT32
 class Sight(NamedTuple):
     """What decides a layer's mask."""
 
-    window: int | None
-    causal: bool
+    window: int
+    sees_all: bool
     window_from_last: bool
 
     @classmethod
     def of(cls, attention: Attention) -> "Sight":
-        return cls(attention.window, attention.causal, attention.window_from_last)
+        return cls(attention.window, attention.sees_all, attention.window_from_last)
 
 
 class TreeMasks:
@@ -57,7 +57,7 @@ class TreeMasks:
 
     def _own(self, sight: Sight, dtype: type[np.floating]) -> ir.Value:
         op, relatives = self._graph.op, self._ancestors
-        if not sight.causal:  # a row sees its descendants too, and padding still sees only itself
+        if sight.sees_all:  # a row sees its descendants too, and padding still sees only itself
             relatives = op("Add", relatives, op("Transpose", relatives, perm=[1, 0]))
         related = op("Greater", relatives, self._int(0))
         return self._additive(related, self.positions, sight, dtype)

@@ -1,19 +1,19 @@
-"""The operations that describe an architecture once, and the interface that lowers them."""
+"""The layers that a family describes, and the operators in which it says how they run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
-from draftline.bundle.rotation import QueryAngles
-from draftline_export.checkpoints.tensors import Derived, Matrix, Tensor
+from draftline.program.rotation import QueryAngles
+from draftline.program.steps import Activation, RowOperation, Step
+from draftline_export.checkpoints.tensors import Derived, SourceMatrix, Tensor
 from draftline_export.models.rope import Rope
 
 V = TypeVar("V")
-Activation = Literal["silu", "gelu_tanh"]
 Gate = Activation | Literal["sigmoid"]
 
 EXPERTS, RECURRENCE, GATED_ATTENTION, BORROWED_CACHE = ONLY_ON_KERNELS = (
@@ -26,7 +26,7 @@ EXPERTS, RECURRENCE, GATED_ATTENTION, BORROWED_CACHE = ONLY_ON_KERNELS = (
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormSpec:
     """Root-mean-square normalization."""
 
     weight: Tensor
@@ -36,7 +36,7 @@ class Norm:
     groups: int = 1
     """Each run of columns is normalized on its own."""
 
-    def for_each_of(self, groups: int) -> "Norm":
+    def for_each_of(self, groups: int) -> "NormSpec":
         """So many runs, which share the weight."""
         name, width = f"{self.weight.name}.tiled", groups * self.weight.shape[0]
         tiled = Derived(name, (width,), wholes=(self.weight,), derive=lambda w: np.tile(w, groups))
@@ -44,7 +44,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionSpec:
     """Self-attention. Each head's query and key are normalized, and then rotated."""
 
     heads: int
@@ -55,8 +55,8 @@ class Attention:
     """It turns a head's first 2 * len(rope.frequencies) values, and leaves the rest."""
     window: int | None = None
     """How many positions a token sees, up to and including its own."""
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    query_norm: NormSpec | None = None
+    key_norm: NormSpec | None = None
     causal: bool = True
     """Otherwise a pass is one chain, and each of its rows sees to its end."""
     window_from_last: bool = False
@@ -66,62 +66,12 @@ class Attention:
     """The earlier layer that is given the same keys and values, so one cache can serve both."""
 
     @property
-    def is_plain(self) -> bool:
-        """What a row sees doesn't depend on the rows after it, as fused operators assume."""
-        return self.causal and not self.window_from_last
-
-    @property
     def feature(self) -> str | None:
         return "queries that depend on their position" if self.queries else None
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """Causal, and of each channel on its own."""
-
-    weights: Tensor
-    """[taps, channels], the newest input's first."""
-    bias: Tensor | None = None
-    activation: Activation | None = None
-    feature = RECURRENCE
-
-    @classmethod
-    def from_torch(
-        cls, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
-    ) -> "Convolution":
-        """From the weight of a depthwise Conv1d, which is [channels, 1, taps], oldest first."""
-        name, (channels, _, taps) = f"{weight.name}.by_tap", weight.shape
-        by_tap = Derived(name, (taps, channels), wholes=(weight,), derive=lambda w: w[:, 0, ::-1].T)
-        return cls(by_tap, bias, activation)
-
-
-@dataclass(frozen=True)
-class DeltaRule:
-    """The gated delta rule, as runtime/kernels/recurrence.h has it."""
-
-    key_heads: int
-    heads: int
-    key_dim: int
-    value_dim: int
-    rates: Tensor
-    step_bias: Tensor
-    epsilon: float = 1e-6
-    feature = RECURRENCE
-
-
-@dataclass(frozen=True)
-class Routing:
-    """The best `count` experts, weighed by their shares of the scores' softmax."""
-
-    count: int
-    renormalized: bool
-    scales: Tensor | None = None
-    """For each expert's weight."""
-    feature = EXPERTS
-
-
-class Lowering(ABC, Generic[V]):
-    """Turns layers into operations on values of type V, each of shape [rows, features]."""
+class Operators(ABC, Generic[V]):
+    """On values of type V, each [rows, features]: a program's, or torch's in training."""
 
     @cached_property
     def shared(self) -> dict[Hashable, V]:
@@ -129,27 +79,26 @@ class Lowering(ABC, Generic[V]):
         return {}
 
     @abstractmethod
-    def embed(self, table: Matrix, scale: float) -> V: ...
+    def embed(self, table: SourceMatrix, scale: float) -> V: ...
 
     @abstractmethod
     def linear(
-        self, x: V, matrix: Matrix, *, norm: Norm | None = None, residual: V | None = None
+        self,
+        x: V,
+        matrix: SourceMatrix,
+        *,
+        norm: NormSpec | None = None,
+        residual: V | None = None,
+        gate: Activation | None = None,
     ) -> V:
-        """residual + matrix @ norm(x) + bias"""
+        """As the step `Linear`."""
 
     @abstractmethod
-    def gated_linear(self, x: V, matrix: Matrix, *, norm: Norm | None, activation: Activation) -> V:
-        """activation(gate) * up, where `linear` gives gate and then up."""
-
-    @abstractmethod
-    def normalize(self, x: V, norm: Norm | None) -> V: ...
-
-    @abstractmethod
-    def add_normalized(self, x: V, norm: Norm, residual: V) -> V:
+    def normalize(self, x: V, norm: NormSpec | None, residual: V | None = None) -> V:
         """residual + norm(x)"""
 
     @abstractmethod
-    def attention(self, qkv: V, attention: Attention, layer: int) -> V: ...
+    def attention(self, qkv: V, attention: AttentionSpec, layer: int) -> V: ...
 
     @abstractmethod
     def wanted_rows(self, x: V) -> V:
@@ -158,14 +107,6 @@ class Lowering(ABC, Generic[V]):
     @abstractmethod
     def mark_residual(self, x: V, depth: int) -> None:
         """Says that `x` is the residual stream after `depth` blocks, which a head may read."""
-
-    @abstractmethod
-    def states(self, width: int) -> V:
-        """The rows that the runtime passes to a head."""
-
-    @abstractmethod
-    def emit(self, x: V, width: int) -> None:
-        """Returns `x` to the runtime, beside a head's logits."""
 
     @abstractmethod
     def columns(self, x: V, start: int, end: int) -> V: ...
@@ -178,45 +119,29 @@ class Lowering(ABC, Generic[V]):
     def add(self, x: V, y: V) -> V: ...
 
     @abstractmethod
-    def multiply(self, x: V, factor: V | float) -> V:
-        """`factor` may be one column."""
+    def multiply(self, x: V, factor: V | float | Tensor) -> V:
+        """`factor` may be one column, or a tensor of one value."""
 
     @abstractmethod
     def silu(self, x: V) -> V: ...
 
-    # Only the parts with a `feature` use the rest, so a lowering that refuses those lacks them.
+    # Training has none of the rest. It hands a head its states directly, and refuses a `feature`.
 
-    def scale(self, x: V, factor: Tensor) -> V:
-        """By a tensor of one value."""
+    def states(self, width: int) -> V:
+        """The rows that the runtime passes to a head."""
+        raise NotImplementedError
+
+    def emit(self, x: V) -> None:
+        """Returns `x` to the runtime, beside a head's logits."""
+        raise NotImplementedError
+
+    def step(self, kind: type[Step], *fields: Any, width: int = 0, **named: Any) -> V:
+        """Any other step, from its fields after `y`, with a checkpoint's tensors as its weights.
+
+        It is as wide as its first value, unless `width` is given.
+        """
         raise NotImplementedError
 
     def gate(self, x: V, gates: V, kind: Gate) -> V:
         """x * kind(gates), where each gate serves an equal run of columns."""
-        raise NotImplementedError
-
-    def cap(self, x: V, limit: float) -> V:
-        """limit * tanh(x / limit)"""
-        raise NotImplementedError
-
-    def convolve(self, x: V, convolution: Convolution) -> V:
-        raise NotImplementedError
-
-    def delta_rule(self, qkv: V, gates: V, rule: DeltaRule) -> V:
-        """`gates` are each head's strength, and then each one's time step."""
-        raise NotImplementedError
-
-    def route(self, scores: V, routing: Routing) -> V:
-        """The chosen experts, and then their weights."""
-        raise NotImplementedError
-
-    def experts(self, x: V, matrix: Matrix, routes: V, activation: Activation | None = None) -> V:
-        """A product by each chosen expert, side by side, of x or of that route's share of it."""
-        raise NotImplementedError
-
-    def combine(self, results: V, routes: V, width: int, residual: V | None) -> V:
-        """residual + the weighed sum of the results"""
-        raise NotImplementedError
-
-    def spread(self, results: V, routes: V, width: int, filler: float) -> V:
-        """Each result in its expert's run of columns."""
-        raise NotImplementedError
+        return self.step(RowOperation, f"times_{kind}", x, gates)

@@ -1,19 +1,18 @@
 """Blocks, and the models and heads that are made of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeVar
 
 from draftline.errors import ExportError
-from draftline_export.checkpoints.tensors import Matrix, Tensor
+from draftline.program.steps import RowOperation
+from draftline_export.checkpoints.tensors import SourceMatrix, Tensor
 from draftline_export.models.branches import FeedForward, Mixer, Mlp, SelfAttention
-from draftline_export.models.layers import Attention, Lowering, Norm, V
+from draftline_export.models.layers import AttentionSpec, NormSpec, Operators, V
 from draftline_export.models.rope import Rope
 
 T = TypeVar("T")
-Narrow = Callable[[V], V] | None
-"""It drops the rows whose final states aren't needed, once a mixer has seen them."""
 
 
 class Composite:
@@ -23,12 +22,12 @@ class Composite:
         return list(dict.fromkeys(part for part in _walk(self) if isinstance(part, kind)))
 
     @property
-    def matrices(self) -> list[Matrix]:
-        return self.parts(Matrix)
+    def matrices(self) -> list[SourceMatrix]:
+        return self.parts(SourceMatrix)
 
     @property
-    def norms(self) -> list[Norm]:
-        return self.parts(Norm)
+    def norms(self) -> list[NormSpec]:
+        return self.parts(NormSpec)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -50,12 +49,12 @@ def _walk(part: Any) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Block(Composite):
-    mixer_norm: Norm
+    mixer_norm: NormSpec
     mixer: Mixer
-    mlp_norm: Norm
+    mlp_norm: NormSpec
     mlp: FeedForward
-    after_mixer: Norm | None = None
-    after_mlp: Norm | None = None
+    after_mixer: NormSpec | None = None
+    after_mlp: NormSpec | None = None
     """These two normalize a branch's result before it joins the residual."""
 
     @property
@@ -70,25 +69,16 @@ class Block(Composite):
             raise ExportError("this needs a dense layer, and found experts")
         return self.mlp
 
-    def run(
-        self,
-        ops: Lowering[V],
-        x: V,
-        layer: int,
-        attended: V | None = None,
-        narrow: Narrow[V] = None,
-    ) -> V:
+    def run(self, ops: Operators[V], x: V, layer: int, attended: V | None = None) -> V:
         """`attended` is what the mixer reads, where that isn't `x` normalized."""
         read, norm = (x, self.mixer_norm) if attended is None else (attended, None)
         mixed = self.mixer.mix(ops, read, norm, layer)
-        if narrow:
-            x, mixed = narrow(x), narrow(mixed)
         if self.after_mixer:
-            x = ops.add_normalized(ops.linear(mixed, self.mixer.output), self.after_mixer, x)
+            x = ops.normalize(ops.linear(mixed, self.mixer.output), self.after_mixer, x)
         else:
             x = ops.linear(mixed, self.mixer.output, residual=x)
         if self.after_mlp:
-            return ops.add_normalized(self.mlp.run(ops, x, self.mlp_norm), self.after_mlp, x)
+            return ops.normalize(self.mlp.run(ops, x, self.mlp_norm), self.after_mlp, x)
         return self.mlp.run(ops, x, self.mlp_norm, residual=x)
 
 
@@ -97,24 +87,24 @@ class Network(Composite, ABC):
     """An architecture or a draft head: whatever becomes a graph."""
 
     name: str
-    head: Matrix
+    head: SourceMatrix
     blocks: tuple[Block, ...] = ()
 
     @property
-    def attentions(self) -> dict[int, Attention]:
+    def attentions(self) -> dict[int, AttentionSpec]:
         """By layer."""
         mixers = enumerate(block.mixer for block in self.blocks)
         return {n: mixer.attention for n, mixer in mixers if isinstance(mixer, SelfAttention)}
 
     @abstractmethod
-    def logits(self, ops: Lowering[V]) -> V: ...
+    def logits(self, ops: Operators[V]) -> V: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Network):
     max_positions: int
-    embedding: Matrix
-    final_norm: Norm
+    embedding: SourceMatrix
+    final_norm: NormSpec
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     unused: tuple[str, ...] = ()
@@ -125,18 +115,19 @@ class Architecture(Network):
         switches = (rope.switch for rope in self.parts(Rope) if rope.switch)
         return min([self.max_positions, *(switch for switch in switches if switch >= context)])
 
-    def first_states(self, ops: Lowering[V]) -> V:
+    def first_states(self, ops: Operators[V]) -> V:
         return ops.embed(self.embedding, self.embedding_scale)
 
-    def final_states(self, ops: Lowering[V], narrow: Narrow[V] = None) -> V:
+    def final_states(self, ops: Operators[V]) -> V:
         x = self.first_states(ops)
         ops.mark_residual(x, 0)
         for layer, block in enumerate(self.blocks):
-            x = block.run(ops, x, layer, narrow=narrow if layer + 1 == len(self.blocks) else None)
+            x = block.run(ops, x, layer)
             ops.mark_residual(x, layer + 1)
         return x
 
-    def logits(self, ops: Lowering[V], narrow: Narrow[V] = None) -> V:
-        wanted = ops.wanted_rows(self.final_states(ops, narrow))
+    def logits(self, ops: Operators[V]) -> V:
+        wanted = ops.wanted_rows(self.final_states(ops))
         logits = ops.linear(wanted, self.head, norm=self.final_norm)
-        return ops.cap(logits, self.logit_cap) if self.logit_cap else logits
+        cap = self.logit_cap
+        return ops.step(RowOperation, "cap", logits, factor=cap) if cap else logits

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.bundle.rotation import rotation_tables
 from draftline_export.checkpoints.config import Config
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -20,9 +19,6 @@ class Rope:
     magnitude: float = 1.0
     switch: int | None = None
     """The length of text beyond which the model changes its frequencies, as LongRoPE does."""
-
-    def tables(self, positions: int) -> tuple[Floats, Floats]:
-        return rotation_tables(self.frequencies, self.magnitude, positions)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from draftline.bundle.manifest import MANIFEST_NAME, parse_manifest
+from draftline.bundle.folder import read_manifest
+from draftline.bundle.manifest import MANIFEST_NAME
 from draftline.errors import BundleError, ExportError
 from draftline.system.whole_files import flush
 
@@ -72,8 +73,8 @@ def _check_replaceable(output: Path) -> None:
     if output.is_mount():
         raise ExportError(f"{output} is a mount point; choose a folder inside it")
     try:
-        owned = {MANIFEST_NAME, *parse_manifest((output / MANIFEST_NAME).read_bytes()).files}
-    except (BundleError, FileNotFoundError):
+        owned = {MANIFEST_NAME, *read_manifest(output).files}
+    except BundleError:
         owned = set()
     if foreign := sorted(path.name for path in output.iterdir() if path.name not in owned):
         raise ExportError(

@@ -1,4 +1,4 @@
-"""Builds a described architecture's graphs straight from its checkpoint."""
+"""Builds a described architecture's program and graphs straight from its checkpoint."""
 
 import logging
 from dataclasses import replace
@@ -9,9 +9,10 @@ from rich.progress import Progress
 from draftline.bundle.manifest import ModelInfo
 from draftline.bundle.reference import Reference
 from draftline_export.checkpoints.checkpoint import Checkpoint
-from draftline_export.lowerings.calibration import Calibration
+from draftline_export.lowerings.calibration import InputStatistics
 from draftline_export.lowerings.devices import check_device
-from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.lowerings.eager import EagerRun
+from draftline_export.models.blueprint import Blueprint
 from draftline_export.models.families import describe
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.networks import write_network
@@ -54,21 +55,19 @@ class FamilyRoute:
         self, checkpoint: Checkpoint, context: int, folder: Path, progress: Progress
     ) -> ModelInfo:
         job, architecture = self.job, self._architecture
-        calibration = Calibration(architecture, checkpoint, job.text)
+        blueprint = Blueprint(architecture, checkpoint)
+        calibration = InputStatistics(architecture, blueprint, job.text)
         most = architecture.positions_with(context)
         model, weights = write_network(
-            job, architecture, checkpoint, context, most, folder, progress, calibration
+            job, architecture, blueprint, context, most, folder, progress, calibration
         )
 
         task = progress.add_task(f"{job.role}: reference logits", total=None)
         tokens = job.reference_tokens(context, architecture.embedding.outputs)
-
-        logits = architecture.logits(EagerLowering(checkpoint, tokens))
-        reference = Reference.from_logits(tokens, logits)
+        reference = Reference.from_logits(tokens, EagerRun(blueprint, tokens).logits)
         if job.precision == "int4":
-            logits = architecture.logits(
-                EagerLowering(RoundedCheckpoint(checkpoint, weights), tokens)
-            )
+            as_stored = Blueprint(architecture, RoundedCheckpoint(checkpoint, weights))
+            logits = EagerRun(as_stored, tokens).logits
             rounded, kl = Reference.from_logits(tokens, logits), reference.distance_from(logits).kl
             reference = replace(reference, rounded=rounded, rounding_kl=kl)
         reference.write(folder / model.reference.file)

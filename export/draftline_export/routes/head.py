@@ -1,4 +1,4 @@
-"""Builds a draft head's graphs from its checkpoint and its target's."""
+"""Builds a draft head's program and graphs from its checkpoint and its target's."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,8 +13,9 @@ from draftline.bundle.manifest import HeadInfo, ModelInfo
 from draftline.bundle.reference import Reference
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.lowerings.devices import check_device
-from draftline_export.lowerings.eager import EagerLowering
+from draftline_export.lowerings.eager import EagerRun
 from draftline_export.lowerings.taps import tap_target
+from draftline_export.models.blueprint import Blueprint
 from draftline_export.models.families import describe
 from draftline_export.models.heads import HEADS, pairing
 from draftline_export.models.heads.base import Head, Setting
@@ -44,12 +45,10 @@ class Target:
         return Checkpoint(self.job.source)
 
     @cached_property
-    def example(self) -> tuple[list[int], dict[int, Floats]]:
+    def example(self) -> tuple[list[int], list[Floats]]:
         """A text short enough for one pass, and the residual stream at each depth."""
         tokens = self.job.reference_tokens(self.max_draft + 2, self.architecture.embedding.outputs)
-        run = EagerLowering(self.checkpoint, tokens)
-        self.architecture.logits(run)
-        return tokens, run.residuals
+        return tokens, EagerRun(Blueprint(self.architecture, self.checkpoint), tokens).residuals
 
     def tapped(self, folder: Path, models: dict[str, ModelInfo]) -> ModelInfo:
         """The target of `models`, returning every state that one of the heads there reads."""
@@ -109,21 +108,16 @@ class HeadRoute:
         # With room for a pass after any text that the target holds.
         most = self._target.architecture.positions_with(context) + info.max_rows
         context += info.max_rows
-        model, _ = write_network(job, head, self._tensors, context, most, folder, progress)
+        blueprint = Blueprint(head, self._tensors)
+        model, _ = write_network(job, head, blueprint, context, most, folder, progress)
 
         text, residuals = self._target.example
         states = [np.empty((len(text), 0), np.float32), *(residuals[tap] for tap in head.taps)]
         tokens, rows = head.example(text, np.hstack(states))
-        logits = head.logits(EagerLowering(self._tensors, tokens, rows))
+        logits = EagerRun(blueprint, tokens, rows).logits
         reference = replace(Reference.from_logits(tokens, logits), states=rows)
         reference.write(folder / model.reference.file)
-        return replace(
-            model,
-            taps=list(head.taps),
-            states_in=head.tapped_columns + head.own_columns,
-            states_out=head.states_out,
-            head=info,
-        )
+        return replace(model, taps=list(head.taps), head=info)
 
     def _describe(self, role: str, head: Head, folder: Path) -> HeadInfo:
         info = HeadInfo(head.kind, head.depth, max_rows=self._target.max_draft + 1)

@@ -15,7 +15,7 @@ from draftline.api.loading import choose_settings
 from draftline.bundle.folder import Bundle, open_bundle
 from draftline.bundle.reference import KL_LIMITS, Reference
 from draftline.errors import TrainingError
-from draftline.planning.drafting import Clock
+from draftline.planning.bidding import Clock
 from draftline_export.models.heads.pairing import fingerprint
 from draftline_export.output.staging import staged_folder
 from draftline_export.training.candidate import build_candidate, leave_out_of_auto

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from draftline.errors import TrainingError
-from draftline.planning.drafting import Clock
+from draftline.planning.bidding import Clock
 from draftline.system.whole_files import staged_file
 from draftline_export.training.evaluation import Evaluation
 from draftline_export.training.saving import saving

@@ -8,7 +8,7 @@ from draftline_export.checkpoints.checkpoint import TensorReader
 from draftline_export.checkpoints.tensors import Tensor
 from draftline_export.models.network import Network
 from draftline_export.training.compute import Array, Compute
-from draftline_export.training.lowering import bias_name
+from draftline_export.training.operators import bias_name
 
 
 def stacks(network: Network) -> Iterator[tuple[str, tuple[Tensor, ...]]]:

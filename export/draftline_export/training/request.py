@@ -16,7 +16,6 @@ from draftline.text.tokenizer import Tokenizer
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.sources import Source
 from draftline_export.checkpoints.text import TextFiles
-from draftline_export.lowerings.taps import check_tappable
 from draftline_export.models.families import describe
 from draftline_export.routes.base import ModelJob
 from draftline_export.routes.head import Target
@@ -67,10 +66,8 @@ class Prompts:
 
 def split_prompts(request: Request, bundle: Bundle) -> Prompts:
     """In the order of their hashes, which mixes a sorted file and is the same in every job."""
-    encoder, context = (
-        PromptEncoder(Tokenizer(bundle)),
-        bundle.manifest.models["target"].max_context,
-    )
+    encoder = PromptEncoder(Tokenizer(bundle))
+    context = bundle.manifest.models["target"].max_context
     distinct: dict[str, tuple[list[int], PromptEntry]] = {}
     for entry in read_prompts(request.prompts):
         chat = [{"role": "user", "content": entry.text}]
@@ -96,8 +93,6 @@ def split_prompts(request: Request, bundle: Bundle) -> Prompts:
 def find_target(request: Request, bundle: Bundle) -> Target:
     manifest, model = bundle.manifest, bundle.manifest.models["target"]
     source = _find_source("target", model, request.target)
-    if request.role != "draft":
-        check_tappable(bundle.folder, model)
     job = ModelJob(
         "target", source, TextFiles(source), manifest.device, model.precision, model.max_context
     )

@@ -10,7 +10,7 @@ from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.models.network import Architecture
 from draftline_export.training.compute import Array, Compute
 from draftline_export.training.corpus import LABELS, TaughtAnswer, recorded_taps
-from draftline_export.training.lowering import TorchLowering
+from draftline_export.training.operators import TorchOperators
 from draftline_export.training.parameters import load_weights
 
 _PREFILL_TOKENS = 2048
@@ -105,7 +105,7 @@ class _Batch:
             cache[0, :, :, start:], cache[1, :, :, start:] = keys, values
             return cache[0], cache[1]
 
-        ops = TorchLowering(
+        ops = TorchOperators(
             teacher.weights,
             teacher.compute.dtype,
             tokens,

@@ -4,23 +4,22 @@ TensorRT wants no zero point and positive scales: one a row in int8, and one a b
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from draftline.arrays import Floats
-from draftline_export.checkpoints.tensors import Matrix
-from draftline_export.weights.store import Quantized, Weights, check_fits_half
+from draftline.program.operands import Matrix
+from draftline_export.weights.store import StoredMatrix, WeightStore, check_fits_half
 
 
-def half_matrix(weights: Weights, matrix: Matrix) -> ir.ExternalTensor:
+def half_matrix(weights: WeightStore, matrix: Matrix) -> ir.ExternalTensor:
     """[outputs, inputs]"""
     return weights.store(matrix.name, lambda: (_half(p, matrix) for p in weights.pieces(matrix)))
 
 
-def half_scales(weights: Weights, matrix: Matrix) -> ir.ExternalTensor:
+def half_scales(weights: WeightStore, matrix: Matrix) -> ir.ExternalTensor:
     """The scales of `weights.quantized(matrix)`."""
     scales = weights.quantized(matrix).scales
 
@@ -31,14 +30,14 @@ def half_scales(weights: Weights, matrix: Matrix) -> ir.ExternalTensor:
     return weights.store(f"{scales.name}.half", convert)
 
 
-def tensorrt_matrix(weights: Weights, matrix: Matrix) -> Quantized:
+def tensorrt_matrix(weights: WeightStore, matrix: Matrix) -> StoredMatrix:
     """With the types and shapes that DequantizeLinear reads."""
     stored = weights.quantized(matrix, for_tensorrt=True)
     shape = (matrix.outputs, matrix.inputs)
-    if stored.scheme.bits == 4:
-        return replace(stored, levels=_viewed(stored.levels, ir.DataType.INT4, shape))
+    if stored.format.bits == 4:
+        return stored._replace(codes=_viewed(stored.codes, ir.DataType.INT4, shape))
     scales = _viewed(stored.scales, ir.DataType.FLOAT16, shape[:1])
-    return replace(stored, levels=_viewed(stored.levels, ir.DataType.INT8, shape), scales=scales)
+    return stored._replace(codes=_viewed(stored.codes, ir.DataType.INT8, shape), scales=scales)
 
 
 def _viewed(

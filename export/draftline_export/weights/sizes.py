@@ -1,7 +1,9 @@
 """How many bytes weights take in a bundle."""
 
+from functools import partial
+
 from draftline_export.models.network import Network
-from draftline_export.weights.quantize import choose_scheme
+from draftline_export.weights.quantize import choose_format
 
 _FLOAT_BYTES = {"fp32": 4, "fp16": 2}
 _SCALE_BYTES = 4
@@ -12,18 +14,13 @@ def matrix_bytes(
 ) -> int:
     if precision in _FLOAT_BYTES:
         return outputs * inputs * _FLOAT_BYTES[precision]
-    scheme = choose_scheme(precision, inputs, sensitive=sensitive, calibrated=calibrated)
-    return outputs * -(-inputs // scheme.block) * (scheme.block * scheme.bits // 8 + _SCALE_BYTES)
+    form = choose_format(precision, inputs, sensitive=sensitive, calibrated=calibrated)
+    return outputs * (form.row_bytes(inputs) + form.blocks(inputs) * _SCALE_BYTES)
 
 
 def network_bytes(network: Network, precision: str, *, calibrated: bool = False) -> int:
+    size = partial(matrix_bytes, calibrated=calibrated)
     return sum(
-        matrix_bytes(
-            m.rows,
-            m.inputs,
-            "fp32" if m.exact else precision,
-            sensitive=m.sensitive,
-            calibrated=calibrated,
-        )
+        size(m.rows, m.inputs, "fp32" if m.exact else precision, sensitive=m.sensitive)
         for m in network.matrices
     )

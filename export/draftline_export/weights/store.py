@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,13 +12,12 @@ from numpy.typing import DTypeLike, NDArray
 from threadpoolctl import threadpool_limits
 
 from draftline.arrays import Floats
-from draftline.bundle.kernel_format import FLOAT_BLOCK
 from draftline.errors import ExportError
-from draftline_export.checkpoints.checkpoint import TensorReader
-from draftline_export.checkpoints.tensors import Matrix, Tensor
-from draftline_export.models.layers import Norm
-from draftline_export.models.rope import Rope
-from draftline_export.weights.quantize import Scheme, choose_scheme, quantize
+from draftline.program.formats import FLOAT32, Codes, WeightFormat
+from draftline.program.operands import Matrix, Vector
+from draftline.program.rotation import Rotation
+from draftline_export.models.blueprint import Blueprint
+from draftline_export.weights.quantize import choose_format, quantize
 from draftline_export.weights.uneven import Inputs, UnevenQuantizer
 
 _ALIGNMENT = 4096
@@ -27,103 +25,16 @@ _ALIGNMENT = 4096
 _ROWS_AT_ONCE = 2048
 
 
-@dataclass(frozen=True)
-class Quantized:
-    scheme: Scheme
-    levels: ir.ExternalTensor
+class StoredMatrix(NamedTuple):
+    format: WeightFormat
+    codes: ir.ExternalTensor
     scales: ir.ExternalTensor
 
 
-class Weights:
-    def __init__(
-        self,
-        path: Path,
-        checkpoint: TensorReader,
-        precision: str,
-        advance: Callable[[int], None],
-        calibration: Callable[[Matrix], Inputs | None] | None = None,
-        threads: int = 1,
-        for_kernels: bool = False,
-    ) -> None:
-        """`advance` hears how many more of the matrices' values are written. `calibration` is
-        asked only for int4."""
+class TensorFile:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.precision = precision
-        self.is_quantized = precision in ("int8", "int4")
-        self._checkpoint = checkpoint
-        self._advance = advance
-        self._threads = threads
-        self._calibration = calibration
-        self._for_kernels = for_kernels
         self._written: dict[str, ir.ExternalTensor] = {}
-        self._ropes: list[Rope] = []
-        self.rounded: dict[Matrix, Quantized] = {}
-
-    def vector(self, *parts: Tensor) -> ir.ExternalTensor:
-        name = "+".join(part.name for part in parts)
-        return self.store(name, lambda: [self._checkpoint.read(*parts)])
-
-    def gain(self, norm: Norm) -> ir.ExternalTensor:
-        return self.store(
-            norm.weight.name, lambda: [self._checkpoint.read(norm.weight) + norm.offset]
-        )
-
-    def dense(self, matrix: Matrix) -> ir.ExternalTensor:
-        """[outputs, inputs]"""
-        return self.store(matrix.name, lambda: self.pieces(matrix))
-
-    def float_blocks(self, matrix: Matrix) -> ir.ExternalTensor:
-        """[rows, blocks, values], as the kernels take float32."""
-        padding = ((0, 0), (0, -matrix.inputs % FLOAT_BLOCK))
-        blocks = (np.pad(p, padding).reshape(len(p), -1, FLOAT_BLOCK) for p in self.pieces(matrix))
-        return self.store(f"{matrix.name}.levels", lambda: blocks)
-
-    def quantized(self, matrix: Matrix, *, for_tensorrt: bool = False) -> Quantized:
-        scheme = choose_scheme(
-            self.precision,
-            matrix.inputs,
-            sensitive=matrix.sensitive,
-            calibrated=self._calibration is not None,
-            for_kernels=self._for_kernels,
-            for_tensorrt=for_tensorrt,
-        )
-        scales: list[NDArray[Any]] = []
-
-        def level_pieces() -> Iterable[NDArray[Any]]:
-            convert = self._quantizer(matrix, scheme)
-            with ThreadPoolExecutor(threads := self._threads) as pool, threadpool_limits(1):
-                for piece in _in_runs(self.pieces(matrix), _ROWS_AT_ONCE if scheme.uneven else 1):
-                    if for_tensorrt:  # it dequantizes to float16
-                        check_fits_half(piece, matrix)
-                    shares = np.array_split(piece, min(threads, len(piece)))
-                    for levels, scale in pool.map(convert, shares):
-                        scales.append(scale.astype(np.float16) if for_tensorrt else scale)
-                        yield levels
-
-        levels = self.store(f"{matrix.name}.levels", level_pieces)
-        stored = Quantized(scheme, levels, self.store(f"{matrix.name}.scales", lambda: scales))
-        self.rounded[matrix] = stored
-        return stored
-
-    def _quantizer(
-        self, matrix: Matrix, scheme: Scheme
-    ) -> Callable[[Floats], tuple[NDArray[np.uint8], Floats]]:
-        inputs = self._calibration(matrix) if self._calibration and scheme.bits == 4 else None
-        if scheme.uneven:
-            return UnevenQuantizer(matrix.inputs, scheme, inputs)
-        return partial(quantize, scheme=scheme, importance=inputs.importance if inputs else None)
-
-    def rope(
-        self, rope: Rope, max_context: int, dtype: DTypeLike = np.float32
-    ) -> list[ir.ExternalTensor]:
-        """Cosines and sines, with one spare position for a padded pass."""
-        if rope not in self._ropes:
-            self._ropes.append(rope)
-        name, positions = f"rope.{self._ropes.index(rope)}", max_context + 1
-        return [
-            self.store(f"{name}.cos", lambda: [rope.tables(positions)[0].astype(dtype)]),
-            self.store(f"{name}.sin", lambda: [rope.tables(positions)[1].astype(dtype)]),
-        ]
 
     def store(self, name: str, pieces: Callable[[], Iterable[NDArray[Any]]]) -> ir.ExternalTensor:
         """The tensor called `name`, made of `pieces` along its first axis if it is new."""
@@ -145,9 +56,97 @@ class Weights:
                 )
         return self._written[name]
 
+
+class WeightStore(TensorFile):
+    def __init__(
+        self,
+        path: Path,
+        model: Blueprint,
+        precision: str,
+        advance: Callable[[int], None],
+        calibration: Callable[[Matrix], Inputs | None] | None = None,
+        threads: int = 1,
+        for_kernels: bool = False,
+    ) -> None:
+        """`advance` hears how many more of the matrices' values are written. `calibration` is
+        asked only for int4."""
+        super().__init__(path)
+        self.precision = precision
+        self.is_quantized = precision in ("int8", "int4")
+        self._model = model
+        self._advance = advance
+        self._threads = threads
+        self._calibration = calibration
+        self._for_kernels = for_kernels
+        self._rotations: list[Rotation] = []
+        self.rounded: dict[str, StoredMatrix] = {}
+
+    def vector(self, vector: Vector) -> ir.ExternalTensor:
+        return self.store(vector.name, lambda: [self._model.vector(vector)])
+
+    def is_sensitive(self, matrix: Matrix) -> bool:
+        return self._model.source(matrix).sensitive
+
+    def dense(self, matrix: Matrix) -> ir.ExternalTensor:
+        """[outputs, inputs]"""
+        return self.store(matrix.name, lambda: self.pieces(matrix))
+
+    def float_blocks(self, matrix: Matrix) -> ir.ExternalTensor:
+        """[rows, blocks, values], as the kernels take float32."""
+        block, padding = FLOAT32.block, ((0, 0), (0, -matrix.inputs % FLOAT32.block))
+        blocks = (np.pad(p, padding).reshape(len(p), -1, block) for p in self.pieces(matrix))
+        return self.store(f"{matrix.name}.levels", lambda: blocks)
+
+    def quantized(self, matrix: Matrix, *, for_tensorrt: bool = False) -> StoredMatrix:
+        form = choose_format(
+            self.precision,
+            matrix.inputs,
+            sensitive=self.is_sensitive(matrix),
+            calibrated=self._calibration is not None,
+            for_kernels=self._for_kernels,
+            for_tensorrt=for_tensorrt,
+        )
+        scales: list[NDArray[Any]] = []
+
+        def code_pieces() -> Iterable[NDArray[Any]]:
+            convert = self._quantizer(matrix, form)
+            with ThreadPoolExecutor(threads := self._threads) as pool, threadpool_limits(1):
+                for piece in _in_runs(self.pieces(matrix), 1 if form.is_even else _ROWS_AT_ONCE):
+                    if for_tensorrt:  # it dequantizes to float16
+                        check_fits_half(piece, matrix)
+                    shares = np.array_split(piece, min(threads, len(piece)))
+                    for codes, scale in pool.map(convert, shares):
+                        scales.append(scale.astype(np.float16) if for_tensorrt else scale)
+                        yield codes
+
+        codes = self.store(f"{matrix.name}.levels", code_pieces)
+        stored = StoredMatrix(form, codes, self.store(f"{matrix.name}.scales", lambda: scales))
+        self.rounded[matrix.name] = stored
+        return stored
+
+    def _quantizer(
+        self, matrix: Matrix, form: WeightFormat
+    ) -> Callable[[Floats], tuple[Codes, Floats]]:
+        inputs = self._calibration(matrix) if self._calibration and form.bits == 4 else None
+        if not form.is_even:
+            return UnevenQuantizer(matrix.inputs, form, inputs)
+        return partial(quantize, form=form, importance=inputs.importance if inputs else None)
+
+    def rope(
+        self, rotation: Rotation, max_context: int, dtype: DTypeLike = np.float32
+    ) -> list[ir.ExternalTensor]:
+        """Cosines and sines, with one spare position for a padded pass."""
+        if rotation not in self._rotations:
+            self._rotations.append(rotation)
+        name, positions = f"rope.{self._rotations.index(rotation)}", max_context + 1
+        return [
+            self.store(f"{name}.cos", lambda: [rotation.tables(positions)[0].astype(dtype)]),
+            self.store(f"{name}.sin", lambda: [rotation.tables(positions)[1].astype(dtype)]),
+        ]
+
     def pieces(self, matrix: Matrix) -> Iterable[NDArray[Any]]:
         """Runs of the matrix's rows, in float32."""
-        for piece in self._checkpoint.matrix_pieces(matrix):
+        for piece in self._model.pieces(matrix):
             yield piece
             self._advance(piece.size)
 

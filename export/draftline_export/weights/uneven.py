@@ -1,4 +1,4 @@
-"""The kernels' four-bit format: 16 uneven levels, chosen so that their errors cancel.
+"""Rounds to a format's 16 uneven levels, so that their errors cancel.
 
 A row's error e costs e H e, where H is the inputs' second moment. Weights are rounded in turn, and
 the later ones make up for the earlier, as in GPTQ (arXiv 2210.17323). Here H is a diagonal plus a
@@ -12,23 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.arrays import Floats
-from draftline.bundle.kernel_format import UNEVEN_LEVELS
-from draftline_export.weights.quantize import (
-    Scheme,
-    best_scales,
-    inverse_of,
-    storable,
-    two_to_a_byte,
-)
+from draftline.program.formats import Codes, WeightFormat
+from draftline_export.weights.quantize import best_scales, inverse_of, storable, two_to_a_byte
 
-LEVELS = np.array(UNEVEN_LEVELS, np.float32)
-# Whole halves, since every midpoint of two levels is one.
-_LOWEST_HALF = 2 * UNEVEN_LEVELS[0]
-_HALVES = np.arange(_LOWEST_HALF, 2 * UNEVEN_LEVELS[-1]) + 0.5
-_NEAREST = np.abs(_HALVES[:, None] / 2 - LEVELS).argmin(axis=1).astype(np.uint8)
-_NEAREST_LEVELS = LEVELS[_NEAREST]
-# What a block's largest weight may map to. Past 32 it is clipped, for a finer step on the rest.
-_PEAK_LEVELS = (-28.0, -29.6, -30.8, -32.0, -33.2, -34.8, 28.0)
+# What a block's largest weight may map to, as a share of the lowest level. Past 1 it is clipped,
+# for a finer step on the rest.
+_PEAK_SHARES = (0.875, 0.925, 0.9625, 1, 1.0375, 1.0875)
 
 
 class Inputs(NamedTuple):
@@ -49,16 +38,23 @@ class _Block(NamedTuple):
 
 
 class UnevenQuantizer:
-    def __init__(self, width: int, scheme: Scheme, inputs: Inputs | None = None) -> None:
-        self._scheme = scheme
-        self._padding = padding = -width % scheme.block
+    def __init__(self, width: int, form: WeightFormat, inputs: Inputs | None = None) -> None:
+        self._form = form
+        self._levels = np.array(form.levels, np.float32)
+        low, high = min(form.levels), max(form.levels)
+        self._peaks = (*(low * share for share in _PEAK_SHARES), high)
+        self._lowest_half = 2 * low
+        halves = np.arange(2 * low, 2 * high) + 0.5  # every midpoint of two levels is a whole one
+        self._codes = np.abs(halves[:, None] / 2 - self._levels).argmin(axis=1).astype(np.uint8)
+        self._levels_by_half = self._levels[self._codes]
+        self._padding = padding = -width % form.block
         importance, directions = inputs or (np.ones(width), np.zeros((width, 0)))
         self._blocks = _plan(
-            np.pad(importance, (0, padding), constant_values=1e-6).reshape(-1, scheme.block),
+            np.pad(importance, (0, padding), constant_values=1e-6).reshape(-1, form.block),
             np.pad(directions.astype(np.float64), ((0, padding), (0, 0))),
         )
 
-    def __call__(self, rows: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    def __call__(self, rows: Floats) -> tuple[Codes, Floats]:
         """As `quantize`."""
         # Transposed, each step runs along whole vectors.
         columns = np.ascontiguousarray(np.pad(rows, ((0, 0), (0, self._padding))).T)
@@ -69,15 +65,28 @@ class UnevenQuantizer:
         for index, (block, weights) in enumerate(zip(self._blocks, columns, strict=True)):
             wanted = weights + block.shifts @ error
             high, low = wanted.max(axis=0), wanted.min(axis=0)
-            tried = [np.where(high > -low, high, low) / level for level in _PEAK_LEVELS]
-            best = best_scales(wanted, block.importance[:, None], tried, _nearest_levels)
-            scales[index] = scale = storable(best, self._scheme, carry=0x8000)
+            tried = [np.where(high > -low, high, low) / level for level in self._peaks]
+            best = best_scales(wanted, block.importance[:, None], tried, self._nearest_levels)
+            scales[index] = scale = storable(best, self._form, carry=0x8000)
             wanted *= inverse_of(scale)
             if len(error):
-                _feed_back(wanted, block.feedback)
-            levels[index] = _NEAREST.take(_half_of(wanted), mode="clip")
-            error += block.directions.T @ (weights - LEVELS.take(levels[index]) * scale)
+                self._feed_back(wanted, block.feedback)
+            levels[index] = self._codes.take(self._half_of(wanted), mode="clip")
+            error += block.directions.T @ (weights - self._levels.take(levels[index]) * scale)
         return two_to_a_byte(levels.transpose(2, 0, 1)), np.ascontiguousarray(scales.T)
+
+    def _feed_back(self, wanted: Floats, feedback: Floats) -> None:
+        """Moves each of a block's weights to where its nearest level is the best one."""
+        errors = wanted.copy()
+        for index, row in enumerate(wanted):
+            row += feedback[index, :index] @ errors[:index]
+            errors[index] -= self._nearest_levels(row)
+
+    def _half_of(self, values: Floats) -> NDArray[np.int32]:
+        return (2 * values - self._lowest_half).astype(np.int32)
+
+    def _nearest_levels(self, values: Floats) -> Floats:
+        return np.asarray(self._levels_by_half.take(self._half_of(values), mode="clip"))
 
 
 def _plan(importance: Floats, directions: Floats) -> list[_Block]:
@@ -95,19 +104,3 @@ def _plan(importance: Floats, directions: Floats) -> list[_Block]:
         parts = (own, shifts, (upper / upper.diagonal()).T, upper.diagonal() ** 2)
         blocks.append(_Block(*(np.ascontiguousarray(part, np.float32) for part in parts)))
     return blocks[::-1]
-
-
-def _feed_back(wanted: Floats, feedback: Floats) -> None:
-    """Moves each of a block's weights to where its nearest level is the best one."""
-    errors = wanted.copy()
-    for index, row in enumerate(wanted):
-        row += feedback[index, :index] @ errors[:index]
-        errors[index] -= _nearest_levels(row)
-
-
-def _half_of(values: Floats) -> NDArray[np.int32]:
-    return (2 * values - _LOWEST_HALF).astype(np.int32)
-
-
-def _nearest_levels(values: Floats) -> Floats:
-    return np.asarray(_NEAREST_LEVELS.take(_half_of(values), mode="clip"))

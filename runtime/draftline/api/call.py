@@ -57,9 +57,9 @@ class Call:
         """With a seed, each copy takes the next."""
         tokenizer, _, engine, _, generation = self._model
         options, tokens, shape, target = self._options, prompt.tokens, prompt.shape, engine.target
-        if len(tokens) >= target.max_context:
+        if len(tokens) >= (context := target.limits.max_context):
             raise PromptError(
-                f"the prompt has {len(tokens)} tokens, and the context of {target.max_context} "
+                f"the prompt has {len(tokens)} tokens, and the context of {context} "
                 "must hold it and the answer; shorten it, or raise max_context"
             )
         markers = tokenizer.special_ids_in([*shape.markers, *self._model.encoder.marks])
@@ -88,11 +88,8 @@ class Call:
             speculation = engine.speculations.choose(options, sampler, prediction)
             detokenizer = Detokenizer(decode, () if prompt.starts_a_turn else tokens)
             reader = AnswerReader(shape, self._stops)
-            answer = Answer(
-                tokens, options, detokenizer, tokenizer.end_tokens, target.max_context, reader
-            )
-            sequence = Sequence(answer, sampler, speculation, scope)
-            sequence.caller = self._caller
+            answer = Answer(tokens, options, detokenizer, tokenizer.end_tokens, context, reader)
+            sequence = Sequence(answer, sampler, speculation, scope, self._caller)
             if prompt.is_scored:
                 sequence.score_prompt(options.logprobs or 0)
             return sequence

@@ -5,10 +5,10 @@ from os import PathLike
 from pathlib import Path
 
 from draftline.api.pipeline import Pipeline
-from draftline.backends import DEVICES, choose_device, open_backends
-from draftline.backends.base import Backend
-from draftline.backends.settings import Settings
 from draftline.bundle.folder import Bundle, open_bundle
+from draftline.devices import DEVICES, choose_device, open_devices
+from draftline.devices.base import Device
+from draftline.devices.settings import Settings
 from draftline.drafters import create_drafters
 from draftline.engine.engine import Engine
 from draftline.errors import BundleError, OptionError
@@ -24,7 +24,7 @@ class Loaded:
 
     bundle: Bundle
     tokenizer: Tokenizer
-    backends: dict[str, Backend]
+    devices: dict[str, Device]
     engine: Engine
     pipeline: Pipeline
     vocabulary: Vocabulary
@@ -105,13 +105,13 @@ def load_parts(
     if chat_template is not None:
         _check_template(tokenizer)
     bundle.verify(settings.threads)
-    backends, device = open_backends(bundle, settings), choose_device(bundle, settings.device)
-    engine = Engine(backends["target"], create_drafters(bundle, backends))
+    devices, device = open_devices(bundle, settings), choose_device(bundle, settings.device)
+    engine = Engine(devices["target"], create_drafters(bundle, devices))
     heads = {role: model.head for role, model in bundle.manifest.models.items() if model.head}
     engine.speculations.only_by_name = {role for role, head in heads.items() if not head.in_auto}
-    vocabulary = Vocabulary(tokenizer.source, backends["target"].vocab_size, tokenizer.end_tokens)
-    pipeline = Pipeline(tokenizer, engine, backends, vocabulary, bundle.manifest.generation)
-    return Loaded(bundle, tokenizer, backends, engine, pipeline, vocabulary, device)
+    vocabulary = Vocabulary(tokenizer.source, devices["target"].vocab_size, tokenizer.end_tokens)
+    pipeline = Pipeline(tokenizer, engine, devices, vocabulary, bundle.manifest.generation)
+    return Loaded(bundle, tokenizer, devices, engine, pipeline, vocabulary, device)
 
 
 def _check_template(tokenizer: Tokenizer) -> None:

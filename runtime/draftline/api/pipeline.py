@@ -8,8 +8,8 @@ from draftline.api.call import Call, Model
 from draftline.api.prompts import EncodedPrompt, PromptEncoder, shape_for
 from draftline.api.runner import Runner
 from draftline.api.stream import AsyncStream, Stream
-from draftline.backends.base import Backend
 from draftline.bundle.manifest import GenerationInfo
+from draftline.devices.base import Device
 from draftline.engine.engine import Engine
 from draftline.engine.results import Logprob, Result
 from draftline.engine.scoring import Scoring
@@ -28,7 +28,7 @@ class Pipeline:
         self,
         tokenizer: Tokenizer,
         engine: Engine,
-        backends: Mapping[str, Backend],
+        devices: Mapping[str, Device],
         vocabulary: Vocabulary | None = None,
         generation: GenerationInfo | None = None,
     ) -> None:
@@ -38,7 +38,7 @@ class Pipeline:
         self._model = Model(
             tokenizer, self._encoder, engine, vocabulary, generation or GenerationInfo()
         )
-        self._backends = backends
+        self._devices = devices
         self._runner = Runner(engine)
 
     @property
@@ -48,7 +48,7 @@ class Pipeline:
 
     @property
     def max_context(self) -> int:
-        return self._engine.target.max_context
+        return self._engine.target.limits.max_context
 
     def generate(self, prompt: Prompt, options: Options | None = None, **keywords: Any) -> Result:
         """Answers chat messages, or continues a string or token ids.
@@ -89,7 +89,7 @@ class Pipeline:
         try:
             await self._runner.wait_async(sequence)
         finally:
-            sequence.is_cancelled = True
+            sequence.cancel()
         if sequence.error:
             raise sequence.error
         return sequence.result()
@@ -133,8 +133,8 @@ class Pipeline:
     def close(self) -> None:
         """Frees the models, once the step in progress ends."""
         self._runner.close()
-        for backend in () if self._runner.is_inherited else self._backends.values():
-            backend.close()
+        for device in () if self._runner.is_inherited else self._devices.values():
+            device.close()
 
     def __enter__(self) -> "Pipeline":
         return self

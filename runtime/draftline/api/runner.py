@@ -10,7 +10,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from time import perf_counter
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -66,7 +65,7 @@ class Runner:
                 wake()
                 return
             self.check_open()
-            request.is_awaited = True
+            request.set_awaited(True)
             if request.arrived_at is None:
                 self._engine.admission.add(request)
             self._watchers.append(_Watcher(request, is_ready, wake))
@@ -94,7 +93,7 @@ class Runner:
                     raise request.error
         finally:
             for request in ends:
-                request.is_cancelled = True
+                request.cancel()
 
     async def wait_async(self, request: Request, is_ready: Ready = never) -> None:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
@@ -121,12 +120,10 @@ class Runner:
 
     def _work(self) -> None:
         while self._is_needed():
-            self._engine.step_began = perf_counter()
             try:
                 self._engine.step()
             except BaseException as error:  # no one request's fault, so every caller hears of it
                 self._engine.fail_all(error)
-            self._engine.step_began = None
 
     def _is_needed(self) -> bool:
         with self._changed:
@@ -140,12 +137,12 @@ class Runner:
         watchers, self._watchers = self._watchers, []
         for watcher in watchers:
             if watcher.is_ready() or watcher.request.has_ended:
-                watcher.request.is_awaited = False
+                watcher.request.set_awaited(False)
                 watcher.wake()
             else:
                 self._watchers.append(watcher)
         for watcher in self._watchers:
-            watcher.request.is_awaited = True
+            watcher.request.set_awaited(True)
 
 
 def _closed_error() -> DraftlineError:

@@ -40,7 +40,7 @@ class Stream:
 
     def close(self) -> None:
         """Cancels the request, from any thread. No later pass works for it."""
-        self._sequence.is_cancelled = True
+        self._sequence.cancel()
 
     @property
     def result(self) -> Result:
@@ -57,9 +57,8 @@ class Stream:
         sequence = self._sequence
         if sequence.is_cancelled:
             return None
-        if sequence.chunks_read < sequence.chunks_published:
-            sequence.chunks_read += 1
-            return sequence.answer.chunks[sequence.chunks_read - 1]
+        if chunks := sequence.read(1):
+            return chunks[0]
         if sequence.error:
             self.close()
             raise sequence.error
@@ -100,8 +99,7 @@ def follow(
     sequence = stream._sequence
 
     def pass_on() -> bool:
-        if chunks := sequence.answer.chunks[sequence.chunks_read : sequence.chunks_published]:
-            sequence.chunks_read += len(chunks)
+        if chunks := sequence.read():
             on_round(chunks, sequence)
         return False
 

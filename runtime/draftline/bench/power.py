@@ -34,7 +34,7 @@ def find_power_meter(device: str) -> PowerMeter | None:
     except ModuleNotFoundError:
         logger.warning("energy is not measured; pip install nvidia-ml-py")
         return None
-    from draftline.backends.gpu.driver import Gpu
+    from draftline.devices.nvidia.driver import Gpu
 
     try:
         pynvml.nvmlInit()

@@ -41,7 +41,7 @@ class Benchmark:
     ) -> None:
         self._loaded = loaded
         self._raw = raw
-        self._target = loaded.backends["target"]
+        self._target = loaded.devices["target"]
         self.meter = find_power_meter(loaded.device)
         # One seed, so that every mode writes the same text.
         self.options = options = replace(options, seed=options.seed or 0)

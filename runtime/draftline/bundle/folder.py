@@ -1,12 +1,14 @@
 """Opens a bundle's folder, and checks that it is whole."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 from draftline.bundle.checksums import describe_file, is_intact
 from draftline.bundle.manifest import MANIFEST_NAME, Manifest, parse_manifest
+from draftline.bundle.migrations import upgrade_manifest
 from draftline.errors import BundleError
 
 _REMEDY = "copy or export the bundle again"
@@ -50,16 +52,22 @@ class Bundle:
         return BundleError(f"{self.folder / name} has changed since export; {_REMEDY}")
 
 
-def open_bundle(location: str | PathLike[str]) -> Bundle:
-    folder = Path(location).expanduser().absolute()
+def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_NAME
-    if not path.is_file():
-        cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
-        raise BundleError(f"{location} is not a bundle: {cause}; make one with 'draftline export'")
     try:
-        manifest = parse_manifest(path.read_bytes())
+        return parse_manifest(upgrade_manifest(json.loads(path.read_bytes()), folder))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise BundleError(f"can't read {path}: it is not valid JSON ({error})") from error
     except (BundleError, OSError) as error:
         raise BundleError(f"can't read {path}: {error}") from error
+
+
+def open_bundle(location: str | PathLike[str]) -> Bundle:
+    folder = Path(location).expanduser().absolute()
+    if not (path := folder / MANIFEST_NAME).is_file():
+        cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
+        raise BundleError(f"{location} is not a bundle: {cause}; make one with 'draftline export'")
+    manifest = read_manifest(folder)
     for name in sorted(manifest.named_files() | manifest.files.keys()):
         if Path(name).name != name or name not in manifest.files:
             raise BundleError(f"{path} names '{name}', which is not one of the bundle's files")

@@ -2,21 +2,20 @@
 
 import json
 import re
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass, field
 
 from draftline.bundle.head_format import KINDS
+from draftline.bundle.typed_json import from_json
 from draftline.errors import BundleError, OptionError
 from draftline.inputs.options import Options
 from draftline.inputs.validation import check_integer
+from draftline.program.program import CacheShape
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 _SIZES = ("vocab_size", "max_context")
 _HEAD_SIZES = ("depth", "max_rows")
-_CACHE_SIZES = ("layers", "kv_heads", "head_dim")
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,13 @@ class GraphInfo:
     inputs: dict[str, str]
     """Each name's type and shape, such as "int32[rows]"."""
     outputs: dict[str, str]
+    small_tensors: dict[str, list[int]] = field(default_factory=dict)
+    """The offset and then the shape of each that a pass on a CPU reads throughout."""
+
+
+def is_small_tensor(name: str, shape: tuple[int, ...]) -> bool:
+    """The matrices are repacked, and a table is read only as a pass begins."""
+    return len(shape) == 1 or name.startswith("rope.")
 
 
 @dataclass(frozen=True)
@@ -56,13 +62,6 @@ class HeadInfo:
 
 
 @dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    kv_heads: int
-    head_dim: int
-
-
-@dataclass(frozen=True)
 class ModelInfo:
     source: str
     revision: str | None
@@ -70,29 +69,28 @@ class ModelInfo:
     precision: str
     vocab_size: int
     max_context: int
-    layers: int
-    kv_heads: int
-    head_dim: int
+    caches: list[CacheShape]
+    """One for each shape of heads. A model that has a graph has at most one."""
     weights: str
     graphs: dict[str, GraphInfo]
     reference: ReferenceInfo
+    program: str | None = None
+    """The file that Draftline's kernels run, where they can."""
     taps: list[int] = field(default_factory=list)
     """The depths of the target's residual stream that a target returns, or that a head reads."""
     states_in: int = 0
     states_out: int = 0
     head: HeadInfo | None = None
     max_positions: int = 0
-    """The context that its kernel graph can be given at load. Format 1 has none."""
-    more_caches: list[CacheShape] = field(default_factory=list)
-    """For the layers that attend with heads of another shape than the first's."""
+    """The context that its program can be given at load, where that is more."""
     state_size: int = 0
     log_size: int = 0
     """The values in its recurrent layers' states, and in a row of their logs."""
 
     @property
-    def caches(self) -> list[CacheShape]:
-        first = CacheShape(self.layers, self.kv_heads, self.head_dim)
-        return [first, *self.more_caches] if self.layers else []
+    def cache(self) -> CacheShape:
+        """Its graphs' one."""
+        return self.caches[0] if self.caches else CacheShape(0, 0, 0)
 
     def longest_context(self, *, on_kernels: bool) -> int:
         return max(self.max_context, self.max_positions) if on_kernels else self.max_context
@@ -101,8 +99,9 @@ class ModelInfo:
         return self.head.max_rows if self.head else max_draft + 1
 
     def files(self) -> set[str]:
-        names = {self.weights, self.reference.file, self.head.vocabulary if self.head else None}
-        return {name for name in names if name} | {graph.file for graph in self.graphs.values()}
+        names = [graph.file for graph in self.graphs.values()]
+        optional = (self.program, self.head.vocabulary if self.head else None)
+        return {self.weights, self.reference.file, *names, *filter(None, optional)}
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ class GenerationInfo:
             raise OptionError("suppress_tokens and begin_suppress_tokens leave no token to write")
         if not all(self.stop_strings):
             raise OptionError("stop_strings holds an empty string")
-        Options(**{n: value for n in _SAMPLING if (value := getattr(self, n)) is not None})
+        Options(**{n: value for n in SAMPLING if (value := getattr(self, n)) is not None})
 
 
 @dataclass(frozen=True)
@@ -165,26 +164,25 @@ class Manifest:
         return {name for name in names if name is not None}
 
 
-def parse_manifest(content: bytes) -> Manifest:
-    try:
-        data = json.loads(content)
-    except ValueError as error:
-        raise BundleError(f"it is not valid JSON ({error})") from error
+def parse_manifest(data: object) -> Manifest:
     version = data.get("format_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise BundleError(
             f"it has format version {version}, and this Draftline reads up to "
             f"version {FORMAT_VERSION}; upgrade Draftline"
         )
-    manifest: Manifest = _convert(data, Manifest, "")
+    manifest: Manifest = from_json(data, Manifest)
     if "target" not in manifest.models:
         raise BundleError("models.target is missing")
     counts = {"max_draft": manifest.max_draft}
     for role, model in manifest.models.items():
-        if not model.graphs:
-            raise BundleError(f"models.{role} has no graph")
-        sizes = _SIZES if model.head and not model.layers else _SIZES + _CACHE_SIZES
-        counts |= {f"models.{role}.{name}": getattr(model, name) for name in sizes}
+        if not (model.graphs or model.program):
+            raise BundleError(f"models.{role} has no graph and no program")
+        if not (model.caches or model.head):
+            raise BundleError(f"models.{role} has no cache")
+        counts |= {f"models.{role}.{name}": getattr(model, name) for name in _SIZES}
+        for index, cache in enumerate(model.caches):
+            counts |= {f"models.{role}.caches[{index}].{k}": n for k, n in vars(cache).items()}
         if model.head:
             _check_head(role, model.head, model.taps, manifest.models["target"])
             counts |= {f"models.{role}.head.{n}": getattr(model.head, n) for n in _HEAD_SIZES}
@@ -206,28 +204,3 @@ def _check_head(role: str, head: HeadInfo, taps: list[int], target: ModelInfo) -
         raise BundleError(f"models.{role} is a head of the kind '{head.kind}'; upgrade Draftline")
     if not set(taps) <= set(target.taps):
         raise BundleError(f"models.{role} reads states that models.target doesn't return")
-
-
-def _convert(value: Any, kind: Any, where: str) -> Any:
-    """Builds `kind` from parsed JSON, and names the first entry that doesn't fit."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return None if value is None else _convert(value, arguments[0], where)
-    if kind is float and type(value) is int:
-        return value
-    expected = dict if is_dataclass(kind) else origin or kind
-    if type(value) is not expected:
-        raise BundleError(f"{where or 'the top level'} must be of type {expected.__name__}")
-    if origin is list:
-        return [_convert(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value)]
-    prefix = f"{where}." if where else ""
-    if origin is dict:
-        return {key: _convert(item, arguments[1], prefix + key) for key, item in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind):
-        for entry in fields(kind):
-            required = entry.default is MISSING and entry.default_factory is MISSING
-            if required and entry.name not in value:
-                raise BundleError(f"{prefix}{entry.name} is missing")
-        hints = get_type_hints(kind)
-        return kind(**{k: _convert(value[k], hints[k], prefix + k) for k in hints if k in value})
-    return value

@@ -1,4 +1,4 @@
-"""What the stock graph and its backend must agree on."""
+"""What the stock graph and its device must agree on."""
 
 _LONGEST_UNSPLIT_SUM = 128
 _FEW_KEYS = 64

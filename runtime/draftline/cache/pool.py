@@ -5,37 +5,38 @@ from collections.abc import Sequence
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Backend, Segment
-from draftline.bundle.kernel_format import PAGE
 from draftline.cache.pages import Keys, Page, PageTree, shared_length
 from draftline.cache.scope import OPEN, Scope
+from draftline.devices.base import Device, Segment
+from draftline.program.program import PAGE
 
 # A slot's tail this short is cheaper to recompute than a slot is worth.
 _DISPOSABLE_TOKENS = 32
 
 
 class CachePool:
-    def __init__(self, backend: Backend, *, keeps_states: bool = False) -> None:
+    def __init__(self, device: Device, *, keeps_states: bool = False) -> None:
         """The target's pool `keeps_states`, so that a head can catch up at any time."""
-        self.backend = backend
-        self.tree = PageTree(backend.page_count, backend.page_size)
-        self.grain = min(backend.page_size, PAGE)
+        self.device = device
+        self.limits = limits = device.limits
+        self.tree = PageTree(limits.page_count, limits.page_size)
+        self.grain = min(limits.page_size, PAGE)
         """Any text may be reused up to a multiple of this."""
-        width = backend.hidden_width if keeps_states else 0
-        self.states: Floats = np.zeros((backend.page_count, backend.page_size, width), np.float32)
+        width = device.hidden_width if keeps_states else 0
+        self.states: Floats = np.zeros((limits.page_count, limits.page_size, width), np.float32)
 
     @property
     def pages_in_use(self) -> int:
-        return self.backend.page_count - self.tree.available
+        return self.limits.page_count - self.tree.available
 
     def pages_for(self, positions: int) -> int:
-        return -(-min(positions, self.backend.max_context) // self.backend.page_size)
+        return -(-min(positions, self.limits.max_context) // self.limits.page_size)
 
     def cached_length(self, keys: Keys, scope: Scope = OPEN) -> int:
         """About how many of `keys` a new cache would start with."""
         pages = self.tree.full_pages(root := self.tree.root(scope.salt), keys)
         in_next = max(self._next([root, *pages], keys).values(), default=0)
-        return len(pages) * self.backend.page_size + in_next
+        return len(pages) * self.limits.page_size + in_next
 
     def open(self, keys: Keys, positions: int, scope: Scope = OPEN) -> "Cache | None":
         """A cache that starts with what the pool has of `keys`, and has room for `positions`.
@@ -50,7 +51,7 @@ class CachePool:
 
     def _open(self, keys: Keys, most: int, positions: int, scope: Scope) -> "Cache | None":
         """It reuses at most `most` positions."""
-        root, size = self.tree.root(scope.salt), self.backend.page_size
+        root, size = self.tree.root(scope.salt), self.limits.page_size
         pages = self.tree.full_pages(root, keys[:most])
         missing = self.pages_for(positions) - len(pages)
         if missing + sum(not page.users for page in pages) > self.tree.available:
@@ -70,8 +71,8 @@ class CachePool:
 
     def _next(self, path: list[Page], keys: Keys) -> dict[Page, int]:
         """The pages that go on from a root's `path` as `keys` do, and how much each can give."""
-        start = (len(path) - 1) * self.backend.page_size
-        rest = keys[start : start + self.backend.page_size]
+        start = (len(path) - 1) * self.limits.page_size
+        rest = keys[start : start + self.limits.page_size]
 
         def reusable(page: Page) -> int:
             shared = shared_length(page.keys, rest)
@@ -82,11 +83,11 @@ class CachePool:
 
     def _part_filled_page(self, parent: Page, shared: dict[Page, int]) -> Page:
         """It takes over an idle page where little is lost by that, and otherwise copies one."""
-        is_paged = self.backend.is_paged
+        copies = self.limits.copies_pages
 
         def loses_little(page: Page) -> bool:
             lost = len(page.keys) - shared[page]
-            if is_paged:
+            if copies:
                 return not lost and shared[page] == max(shared.values())
             return lost <= max(shared[page], _DISPOSABLE_TOKENS)
 
@@ -96,12 +97,12 @@ class CachePool:
             return self.tree.use(page)
         page = self.tree.allocate()
         # A slot can't be copied, but the one that was just dropped still holds its text.
-        sources = [source for source in shared if is_paged or source.index == page.index]
+        sources = [source for source in shared if copies or source.index == page.index]
         if not sources:
             return page
         source = max(sources, key=shared.__getitem__)
         if source.index != page.index:
-            self.backend.copy_page(source.index, page.index)
+            self.device.copy_page(source.index, page.index)
             self.states[page.index] = self.states[source.index]
         count = shared[source]
         return self.tree.fill(page, parent, source.keys[:count], source.cuts & ((2 << count) - 1))
@@ -114,7 +115,8 @@ class Cache:
     """
 
     def __init__(self, pool: CachePool, pages: list[Page], scope: Scope) -> None:
-        self.backend = pool.backend
+        self.device = pool.device
+        self.limits = pool.limits
         self.scope = scope
         self._pool = pool
         self._root = pool.tree.root(scope.salt)
@@ -148,7 +150,7 @@ class Cache:
         self._record(keys, states)
 
     def _record(self, keys: Keys, states: Floats | None) -> None:
-        pool, size, done = self._pool, self.backend.page_size, 0
+        pool, size, done = self._pool, self.limits.page_size, 0
         while done < len(keys):
             number, place = divmod(self.length, size)
             page, count = self._pages[number], min(size - place, len(keys) - done)
@@ -163,11 +165,11 @@ class Cache:
 
     def keep(self, path: Sequence[int], keys: Keys, hidden: Floats) -> None:
         """Extends the cache by one path through the tree that has just run."""
-        self.backend.commit(self.pages, self.length, path)
+        self.device.commit(self.pages, self.length, path)
         self._record(keys, hidden[path] if hidden.size else None)
 
     def states(self, start: int, end: int) -> Floats:
-        numbers, places = np.divmod(np.arange(start, end), self.backend.page_size)
+        numbers, places = np.divmod(np.arange(start, end), self.limits.page_size)
         states: Floats = self._pool.states[np.array(self.pages)[numbers], places]
         return states
 

@@ -9,19 +9,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from draftline.arrays import Floats
-from draftline.backends.base import NO_SLOT, Backend, Recurrence, Segment, logged_part
 from draftline.cache.pages import Keys, Page, shared_length
 from draftline.cache.pool import Cache, CachePool
 from draftline.cache.scope import OPEN, Scope
+from draftline.devices.base import NO_SLOT, Device, Recurrence, Segment, logged_part
 
 _SLOTS_PER_CACHE = 2
 # A saved state is worth half as much once so many tokens have passed since its last use.
 _AGEING_TOKENS = 1024
 
 
-def pool_for(backend: Backend, *, keeps_states: bool = False) -> CachePool:
-    kind = RecurrentPool if backend.recurrent_slots else CachePool
-    return kind(backend, keeps_states=keeps_states)
+def pool_for(device: Device, *, keeps_states: bool = False) -> CachePool:
+    kind = RecurrentPool if device.limits.recurrent_slots else CachePool
+    return kind(device, keeps_states=keeps_states)
 
 
 class _State(NamedTuple):
@@ -49,8 +49,8 @@ class _State(NamedTuple):
 
 
 class RecurrentPool(CachePool):
-    def __init__(self, backend: Backend, *, keeps_states: bool = False) -> None:
-        super().__init__(backend, keeps_states=keeps_states)
+    def __init__(self, device: Device, *, keeps_states: bool = False) -> None:
+        super().__init__(device, keeps_states=keeps_states)
         self.open_caches = 0
         self.users: Counter[int] = Counter()
         self.tokens_passed = 0
@@ -62,16 +62,16 @@ class RecurrentPool(CachePool):
         return len(self._furthest_state(keys[: super().cached_length(keys, scope)], scope).keys)
 
     def open(self, keys: Keys, positions: int, scope: Scope = OPEN) -> Cache | None:
-        if _SLOTS_PER_CACHE * (self.open_caches + 1) > self.backend.recurrent_slots:
+        if _SLOTS_PER_CACHE * (self.open_caches + 1) > self.limits.recurrent_slots:
             return None
         # Pages that reach further than any state show where texts part.
         fork, start = super().cached_length(keys, scope), self.cached_length(keys, scope)
         if cache := self._open(keys, start, positions, scope):
             cache.expect_fork(len(keys))
-            if fork > start + self.backend.max_rows:
+            if fork > start + self.limits.max_rows:
                 cache.expect_fork(fork)
             if scope.hidden:  # a text that parts just before its end goes back to a whole page
-                cache.expect_fork((len(keys) - self.backend.max_rows) // self.grain * self.grain)
+                cache.expect_fork((len(keys) - self.limits.max_rows) // self.grain * self.grain)
         return cache
 
     def forget(self) -> None:
@@ -85,7 +85,7 @@ class RecurrentPool(CachePool):
 
     def take_slot(self) -> int:
         """With none free, it takes the place of the saved state that is worth least."""
-        unused = [slot for slot in range(self.backend.recurrent_slots) if not self.users[slot]]
+        unused = [slot for slot in range(self.limits.recurrent_slots) if not self.users[slot]]
         slot = next((slot for slot in unused if slot not in self._saved), None)
         if slot is None:
             del self._saved[slot := min(unused, key=self._worth)]
@@ -137,7 +137,7 @@ class _RecurrentCache(Cache):
     def chunk_rows(self, most: int) -> int:
         """One ends at each fork, with a full log, since the next text may part a little before."""
         ahead = min((at - self.length for at in self._forks if at > self.length), default=most)
-        before_log = ahead - self.backend.max_rows
+        before_log = ahead - self.limits.max_rows
         return before_log if 0 < before_log < most < ahead else min(most, ahead)
 
     def expect_fork(self, position: int) -> None:
@@ -165,7 +165,7 @@ class _RecurrentCache(Cache):
         salt, text, slot, _ = self._state
         text += keys
         self._state = _State(
-            salt, text, self._target, logged_part(path, self._rows, self.backend.max_rows)
+            salt, text, self._target, logged_part(path, self._rows, self.limits.max_rows)
         )
         self._pool.tokens_passed += len(keys)
         self._pool.users[slot] -= 1

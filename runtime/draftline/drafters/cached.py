@@ -1,9 +1,9 @@
 """The part of a draft session that keeps a cache in step with the target's."""
 
 from draftline.arrays import Floats
-from draftline.backends.base import Segment
 from draftline.cache.pages import Keys
 from draftline.cache.pool import Cache, CachePool
+from draftline.devices.base import Segment
 from draftline.planning.drafter import Session
 from draftline.planning.passes import Steps
 
@@ -17,13 +17,14 @@ class CachedSession(Session):
 
     def __init__(self, pool: CachePool, tokens: list[int], target: Cache) -> None:
         self._pool = pool
-        self._backend = pool.backend
+        self._device = pool.device
+        self._limits = pool.limits
         self._tokens = tokens
         self._target = target
         self._is_open = False
 
     def reserve(self) -> bool:
-        positions = len(self._tokens) - 1 + self._backend.max_rows
+        positions = len(self._tokens) - 1 + self._limits.max_rows
         if self._is_open:
             return self._cache.reserve(positions)
         keys = self._text_keys()
@@ -32,7 +33,7 @@ class CachedSession(Session):
         return self._is_open
 
     def lag(self) -> int:
-        if len(self._tokens) > self._backend.max_context:  # the text has outgrown the drafter
+        if len(self._tokens) > self._limits.max_context:  # the text has outgrown the drafter
             return 0
         if self._is_open:
             cached = self._cache.length
@@ -41,11 +42,11 @@ class CachedSession(Session):
         return max(0, self._known_length() - self._held_back - cached)
 
     def catch_up(self) -> Steps:
-        if self.reserve() and (count := min(self.lag(), self._backend.prefill_chunk)):
+        if self.reserve() and (count := min(self.lag(), self._limits.prefill_chunk)):
             start = self._cache.length
             tokens, states = self._inputs(start, start + count)
             chunk = Segment.chain(self._cache.pages, start, tokens, (), states)
-            yield self._backend, self._cache.prepare(chunk)
+            yield self._device, self._cache.prepare(chunk)
             self._cache.extend(self._keys(start, start + count))
 
     def close(self) -> None:
@@ -57,13 +58,11 @@ class CachedSession(Session):
 
     def _has_room(self, rows: int) -> bool:
         """For so many rows after the root's."""
-        return len(self._tokens) + rows <= self._backend.max_context and self.reserve()
+        return len(self._tokens) + rows <= self._limits.max_context and self.reserve()
 
     def _catch_up_to_fit(self, rows: int) -> Steps:
         """Until one segment can hold both the rest of the lag and `rows` more."""
-        backend = self._backend
-        most = backend.prefill_chunk if backend.is_paged else backend.max_rows
-        while (lag := self.lag()) and lag + rows > most:
+        while (lag := self.lag()) and lag + rows > self._limits.scored_rows:
             yield from self.catch_up()
 
     def _text_keys(self) -> Keys:
@@ -74,7 +73,7 @@ class CachedSession(Session):
 
     def _embeddable(self, tokens: list[int]) -> list[int]:
         """An id can lie past the draft's table, as a padded target's can. Any stand-in will do."""
-        size = self._backend.vocab_size
+        size = self._device.vocab_size
         return [token if token < size else 0 for token in tokens]
 
     def _inputs(self, start: int, end: int) -> tuple[list[int], Floats | None]:

@@ -6,9 +6,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from draftline.backends.base import Backend, Segment
 from draftline.cache.pool import Cache, CachePool
 from draftline.cache.recurrent import pool_for
+from draftline.devices.base import Device, Segment
 from draftline.drafters.cached import CachedSession
 from draftline.drafters.foreign_guesses import Guess, completions, next_tokens
 from draftline.drafters.proposals import ancestry, beam
@@ -29,8 +29,8 @@ _COMPLETED_TOKENS = 2
 class ForeignDrafter:
     name = _NAME
 
-    def __init__(self, backend: Backend, translation: Translation) -> None:
-        self.pool = pool_for(backend)
+    def __init__(self, device: Device, translation: Translation) -> None:
+        self.pool = pool_for(device)
         self._translation = translation
 
     def open(self, tokens: list[int], target: Cache) -> "ForeignSession":
@@ -50,22 +50,13 @@ class ForeignSession(CachedSession):
         self._read = 0
         self._last_word = b""
         self._confidences: dict[Node, float] = {}
-        self._read_new_text()
+        self.follow()
         if self._tokens[:1] != (opening := translation.draft.opening):
             self._tokens[:0] = opening
 
-    def lag(self) -> int:
-        self._read_new_text()
-        return super().lag()
-
-    def reserve(self) -> bool:
-        self._read_new_text()
-        return super().reserve()
-
     def frontier(self, tree: Tree) -> list[Node]:
-        self._read_new_text()
-        most = self._backend.max_rows - 1
-        nodes = beam(tree.open_nodes(_NAME), tree.branches and self._backend.supports_trees)
+        most = self._limits.max_rows - 1
+        nodes = beam(tree.open_nodes(_NAME), tree.branches and self._limits.trees)
         nodes = [node for node in nodes if len(self._spell(node)) <= most]
         return nodes if nodes and self._tokens and self._has_room(most) else []
 
@@ -78,7 +69,7 @@ class ForeignSession(CachedSession):
                 grown, path = dict(rows), [0]
                 for token in self._spell(node):
                     path.append(grown.setdefault((path[-1], token), len(grown)))
-                if len(grown) <= (self._backend.max_rows if node in frontier else len(rows)):
+                if len(grown) <= (self._limits.max_rows if node in frontier else len(rows)):
                     rows, paths[node] = grown, path[-_COMPLETED_TOKENS - 1 :]
         yield from self._catch_up_to_fit(len(rows))
         cache, wanted = self._cache, sorted({row for path in paths.values() for row in path})
@@ -92,7 +83,7 @@ class ForeignSession(CachedSession):
             [*range(-1, shift - 1), *(parent + shift for parent, _ in rows)],
             [row + shift for row in wanted],
         )
-        output = yield self._backend, cache.prepare(segment)
+        output = yield self._device, cache.prepare(segment)
         cache.extend(unseen)
         logits = dict(zip(wanted, output.logits, strict=True))
         for node in sorted(paths, key=lambda node: node.depth):
@@ -109,7 +100,7 @@ class ForeignSession(CachedSession):
         joined: dict[int, float] = {}
         rests: dict[int, tuple[int, ...]] = {}
         for chance, (_, parts, whole) in self._weigh(tree, node, guesses):
-            if whole is not None and whole < self._target.backend.vocab_size:
+            if whole is not None and whole < self._target.device.vocab_size:
                 joined[whole] = chance
             else:
                 onward[parts[0]] = onward.get(parts[0], 0) + chance
@@ -134,7 +125,7 @@ class ForeignSession(CachedSession):
 
     def _weigh(self, tree: Tree, node: Node, guesses: list[Guess]) -> list[tuple[float, Guess]]:
         """Those that the target can write, each after its chance, likeliest first."""
-        size = self._target.backend.vocab_size
+        size = self._target.device.vocab_size
         known = [guess for guess in guesses if guess.tokens and max(guess.tokens) < size]
         if not known:
             return []
@@ -159,7 +150,7 @@ class ForeignSession(CachedSession):
             pieces[-1:] = pieces[-1][:-1], b"\n"
         return translation.to_draft(pieces)
 
-    def _read_new_text(self) -> None:
+    def follow(self) -> None:
         if new := self._target_tokens[self._read :]:
             translation = self._translation
             pieces = translation.pieces(self._last_word + translation.text_of(new))

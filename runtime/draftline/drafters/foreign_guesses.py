@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from draftline.backends.base import Logits
+from draftline.devices.base import Logits
 from draftline.text.translation import Translation
 
 _CONTENDERS = 8

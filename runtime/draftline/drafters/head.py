@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 
 from draftline.arrays import Floats, Ids
-from draftline.backends.base import Backend, Logits
 from draftline.bundle.folder import Bundle
 from draftline.bundle.manifest import HeadInfo
 from draftline.cache.pool import Cache
+from draftline.devices.base import Device, Logits
 from draftline.errors import BundleError
 
 # Finite, so that a grammar which allows only such tokens still leaves a distribution.
@@ -16,11 +16,11 @@ _ABSENT = -1e4
 
 
 class HeadGraph:
-    def __init__(self, bundle: Bundle, role: str, info: HeadInfo, backend: Backend) -> None:
+    def __init__(self, bundle: Bundle, role: str, info: HeadInfo, device: Device) -> None:
         target = bundle.manifest.models["target"]
         self.name = role
         self.info = info
-        self.backend = backend
+        self.device = device
         self._vocab_size = target.vocab_size
         self._ids = _read_vocabulary(bundle, role, info.vocabulary) if info.vocabulary else None
         by_tap = np.arange(target.states_out).reshape(len(target.taps), -1)

@@ -1,9 +1,9 @@
 """Drafts with a small model that shares the target's tokenizer."""
 
-from draftline.backends.base import Backend, Logits, Segment
 from draftline.cache.pages import shared_length
 from draftline.cache.pool import Cache, CachePool
 from draftline.cache.recurrent import pool_for
+from draftline.devices.base import Device, Logits, Segment
 from draftline.drafters.cached import CachedSession
 from draftline.drafters.proposals import ancestry, beam, propose
 from draftline.planning.passes import Steps
@@ -17,8 +17,8 @@ _CONFIDENCE_TEMPERATURE = 0.75
 class ModelDrafter:
     name = _NAME
 
-    def __init__(self, backend: Backend) -> None:
-        self.pool = pool_for(backend)
+    def __init__(self, device: Device) -> None:
+        self.pool = pool_for(device)
 
     def open(self, tokens: list[int], target: Cache) -> "ModelSession":
         return ModelSession(self.pool, tokens, target)
@@ -32,19 +32,16 @@ class ModelSession(CachedSession):
         super().__init__(pool, tokens, target)
         self._trunk: list[int] = []
         """The root and the drafts whose rows lie in order after the cache's end."""
-        self._trunk_round = 0
-        """The length of the text when they were drafted."""
 
-    def lag(self) -> int:
-        self._keep_accepted()
-        return super().lag()
-
-    def close(self) -> None:
-        self._keep_accepted()
-        super().close()
+    def follow(self) -> None:
+        """The part of the trunk that the target accepted joins the cache."""
+        if self._trunk:
+            written = self._tokens[self._cache.length : -1]
+            self._cache.extend(written[: shared_length(self._trunk, written)])
+            self._trunk = []
 
     def frontier(self, tree: Tree) -> list[Node]:
-        nodes = beam(tree.open_nodes(_NAME), tree.branches and self._backend.supports_trees)
+        nodes = beam(tree.open_nodes(_NAME), tree.branches and self._limits.trees)
         return nodes if nodes and self._has_room(len(ancestry(nodes))) else []
 
     def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
@@ -72,19 +69,12 @@ class ModelSession(CachedSession):
             [*range(-1, len(unseen) - 1), *(parent + to_row for parent in parents[reused:])],
             [index + to_row for index in wanted],
         )
-        output = yield self._backend, cache.prepare(segment)
+        output = yield self._device, cache.prepare(segment)
         cache.extend(unseen)
-        if not self._backend.recurrent_slots:  # the next step overwrites their log
-            self._trunk, self._trunk_round = tokens[:trunk], len(self._tokens)
+        if not self._limits.recurrent_slots:  # the next step overwrites their log
+            self._trunk = tokens[:trunk]
         for index, logits in zip(wanted, output.logits, strict=True):
             self._propose(tree, nodes[index], logits)
 
     def _propose(self, tree: Tree, node: Node, logits: Logits) -> None:
         propose(tree, node, _NAME, logits, _CONFIDENCE_TEMPERATURE)
-
-    def _keep_accepted(self) -> None:
-        """After the round, the part of the trunk that the target accepted joins the cache."""
-        if self._trunk and self._trunk_round != len(self._tokens):
-            written = self._tokens[self._cache.length : -1]
-            self._cache.extend(written[: shared_length(self._trunk, written)])
-            self._trunk = []

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Logits, Segment
-from draftline.backends.host_logits import HostLogits
 from draftline.bundle.head_format import parallel_rows, stacked_rows
 from draftline.cache.pool import Cache, CachePool
+from draftline.devices.base import Logits, Segment
+from draftline.devices.host_logits import HostLogits
 from draftline.drafters.cached import CachedSession
 from draftline.drafters.head import HeadGraph
 from draftline.drafters.proposals import propose
@@ -36,7 +36,7 @@ class ParallelDrafter:
 class BlockDrafter:
     def __init__(self, head: HeadGraph, markov: HeadGraph | None) -> None:
         self.name = head.name
-        self.pool = CachePool(head.backend)
+        self.pool = CachePool(head.device)
         self._head = head
         self._markov = markov
 
@@ -96,7 +96,7 @@ class _ParallelSession(_OnePassSession):
     def _predict(self) -> Steps:
         head, root, heads = self._head, self._target.length, self._head.info.depth
         rows = parallel_rows(head.read_states(self._target, root - 1, root), heads)
-        output = yield head.backend, Segment.chain((), 0, [0] * heads, range(heads), rows)
+        output = yield head.device, Segment.chain((), 0, [0] * heads, range(heads), rows)
         self._by_depth = output.logits
 
 
@@ -127,7 +127,7 @@ class _BlockSession(_OnePassSession, CachedSession):
         fed = self._tokens[start:] + [info.mask_token] * (info.block - 1)
         wanted = range(len(fed) - info.depth, len(fed))
         rows = self._rows(start, root, info.block)
-        output = yield self._backend, Segment.chain(self._cache.pages, start, fed, wanted, rows)
+        output = yield self._device, Segment.chain(self._cache.pages, start, fed, wanted, rows)
         self._cache.extend(self._keys(start, root))
         self._by_depth, self._confidences = output.logits, output.hidden[wanted]
 
@@ -136,7 +136,7 @@ class _BlockSession(_OnePassSession, CachedSession):
         odds = np.tile(self._confidences[nodes[0].depth], (len(nodes), 1))
         if markov := self._markov:
             tokens = [node.token for node in nodes]
-            biases = yield markov.backend, Segment.chain((), 0, tokens, range(len(nodes)))
+            biases = yield markov.device, Segment.chain((), 0, tokens, range(len(nodes)))
             rows = [HostLogits(logits.full() + bias.full(), head.name) for bias in biases.logits]
             if biases.hidden.size:
                 odds += biases.hidden

@@ -2,7 +2,7 @@
 
 import math
 
-from draftline.backends.base import Logits
+from draftline.devices.base import Logits
 from draftline.planning.tree import Node, Tree
 from draftline.sampling.acceptance import Sample
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Segment
 from draftline.bundle.head_format import ASSISTANT, stacked_rows
 from draftline.cache.pages import Keys
 from draftline.cache.pool import Cache, CachePool
+from draftline.devices.base import Segment
 from draftline.drafters.cached import CachedSession
 from draftline.drafters.head import HeadGraph
 from draftline.drafters.proposals import ancestry, beam, propose
@@ -18,7 +18,7 @@ from draftline.planning.tree import Node, Tree, depth_first, parent_rows
 class RecurrentDrafter:
     def __init__(self, head: HeadGraph) -> None:
         self.name = head.name
-        self.pool = CachePool(head.backend)
+        self.pool = CachePool(head.device)
         self._head = head
 
     def open(self, tokens: list[int], target: Cache) -> Session:
@@ -44,7 +44,7 @@ class _RecurrentSession(CachedSession):
             return []
         nodes = tree.open_nodes(self._head.name)
         ready = [node for node in nodes if node.parent is None or node.parent in self._outputs]
-        return beam(ready, tree.branches and self._backend.supports_trees)
+        return beam(ready, tree.branches and self._limits.trees)
 
     def extend(self, tree: Tree, frontier: list[Node]) -> Steps:
         if tree.root not in self._outputs:
@@ -55,7 +55,7 @@ class _RecurrentSession(CachedSession):
         parents, rows = self._step_inputs(nodes, own)
         tokens, wanted = [node.token for node in nodes], [nodes.index(node) for node in frontier]
         segment = Segment(cache.pages, cache.length, tokens, parents, wanted, rows)
-        output = yield self._backend, segment
+        output = yield self._device, segment
         for row, logits in zip(wanted, output.logits, strict=True):
             self._outputs[nodes[row]] = output.hidden[row]
             propose(tree, nodes[row], head.name, head.for_target(logits))
@@ -73,7 +73,7 @@ class _RecurrentSession(CachedSession):
         start, end = self._cache.length, self._target.length
         tokens, states = self._inputs(start, end)
         segment = Segment.chain(self._cache.pages, start, tokens, [len(tokens) - 1], states)
-        output = yield self._backend, segment
+        output = yield self._device, segment
         self._cache.extend(self._keys(start, end - self._rerun_rows))
         self._outputs = {tree.root: output.hidden[-1]}
         propose(tree, tree.root, self._head.name, self._head.for_target(output.logits[0]))
@@ -83,7 +83,7 @@ class _RecurrentSession(CachedSession):
 
     def _inputs(self, start: int, end: int) -> tuple[list[int], Floats]:
         states = self._head.read_states(self._target, start, end)
-        no_outputs = np.empty((0, self._backend.hidden_width), np.float32)
+        no_outputs = np.empty((0, self._device.hidden_width), np.float32)
         return self._tokens[start + 1 : end + 1], stacked_rows(states, no_outputs)
 
 

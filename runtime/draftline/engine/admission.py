@@ -8,7 +8,7 @@ from collections import Counter, deque
 from draftline.cache.pages import shared_length
 from draftline.cache.pool import CachePool
 from draftline.engine.request import Caller, Request
-from draftline.planning.drafting import Clock
+from draftline.planning.bidding import Clock
 
 MOST_RUNNING = 32
 # A shorter common prefix is cheaper to compute twice than to wait for.
@@ -28,17 +28,18 @@ class Admission:
 
     def add(self, request: Request) -> None:
         """From any thread."""
-        request.arrived_at = self._clock()
+        request.arrive(self._clock())
         self._arrivals.append(request)
 
-    def requests(self) -> list[Request]:
+    def take_arrivals(self) -> list[Request]:
+        """Returns all that it holds then."""
         while self._arrivals:
             self._requests.append(self._arrivals.popleft())
         return self._requests
 
     def admit(self) -> list[Request]:
         """The requests that run now, in line, each with the pages for its next step."""
-        for request in self.requests():
+        for request in self.take_arrivals():
             if request.is_cancelled:
                 request.end_step()
             elif request.is_neglected:
@@ -64,18 +65,16 @@ class Admission:
         return len(running) == count
 
     def _start_waiting(self, running: list[Request]) -> None:
-        looked_at = 0
+        looked_at, shares_pages = 0, self._pool.limits.copies_pages
         for request in (r for r in self._line if r.is_awaited and not r.is_running):
             if (looked_at := looked_at + 1) > MOST_RUNNING:
                 return
-            if self._pool.backend.is_paged and any(self._waits_for(request, r) for r in running):
+            if shares_pages and any(self._holds_back(request, other) for other in running):
                 continue
-            while len(running) == MOST_RUNNING or not request.open(self._pool):
+            while len(running) == MOST_RUNNING or not request.open(self._pool, self._clock()):
                 if not self._make_room_for(request, running):
                     return  # nobody passes it, or a long prompt might never start
             running.append(request)
-            if request.started_at is None:
-                request.started_at = self._clock()
 
     def _make_room_for(self, request: Request, running: list[Request]) -> bool:
         """Pauses a request of another caller, which has more than its share."""
@@ -86,8 +85,8 @@ class Admission:
         last.release()
         return True
 
-    def _waits_for(self, request: Request, other: Request) -> bool:
-        """Whether `other` is about to compute a prefix that `request` could then reuse."""
+    def _holds_back(self, request: Request, other: Request) -> bool:
+        """Does so if `other` is about to compute a prefix that `request` could then reuse."""
         if not other.unread_prompt or other.scope.salt != request.scope.salt:
             return False
         shared = shared_length(request.reusable_prefix(), other.tokens[:-1])

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from draftline.backends.base import Logits
+from draftline.devices.base import Logits
 from draftline.engine.results import Chunk, Parts, logprob_of
 from draftline.engine.stats import Stats
 from draftline.inputs.options import Options

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from draftline.backends.base import Output, Segment
 from draftline.cache.pool import Cache, CachePool
 from draftline.cache.scope import OPEN, Scope
+from draftline.devices.base import Output, Segment
 from draftline.engine.results import Logprob, logprob_of
 from draftline.engine.stats import Stats
 
@@ -16,16 +16,18 @@ class Caller:
 
 
 class Request(ABC):
-    """Other threads set `is_cancelled`, and read what `end_step` has published."""
+    """Other threads may `cancel` it, and read what `end_step` has published."""
 
     cache: Cache
     """Only while it runs."""
 
-    def __init__(self, tokens: list[int], stats: Stats, scope: Scope = OPEN) -> None:
+    def __init__(
+        self, tokens: list[int], stats: Stats, scope: Scope = OPEN, caller: Caller | None = None
+    ) -> None:
         self.tokens = tokens
         self.stats = stats
         self.scope = scope
-        self.caller = Caller()
+        self.caller = caller or Caller()
         self.error: BaseException | None = None
         self.is_cancelled = False
         self.is_awaited = False
@@ -36,6 +38,18 @@ class Request(ABC):
         self.scores: list[Logprob] = []
         """Of the prompt's tokens after the first, if `score_prompt` was called."""
         self._scores_wanted = self._top_count = 0
+
+    def arrive(self, now: float) -> None:
+        self.arrived_at = now
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        self.is_awaited = is_awaited
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
 
     def score_prompt(self, top_count: int) -> None:
         """It holds one chunk's logits at a time, and reuses no prefix, as a cache has none."""
@@ -71,13 +85,18 @@ class Request(ABC):
     def positions_needed(self) -> int:
         return len(self.tokens)
 
-    def open(self, pool: CachePool) -> bool:
+    def open(self, pool: CachePool, now: float) -> bool:
         """Takes pages for its whole text, if the pool has them."""
         if not (cache := pool.open(self.reusable_prefix(), self.positions_needed(), self.scope)):
             return False
         self.cache, self.is_running = cache, True
-        if self.started_at is None:
-            self.stats.cached_tokens = cache.length
+        if not self._open_more():
+            self.release()
+        elif self.started_at is None:
+            self.started_at, self.stats.cached_tokens = now, cache.length
+        return self.is_running
+
+    def _open_more(self) -> bool:
         return True
 
     def reserve(self) -> bool:
@@ -91,10 +110,10 @@ class Request(ABC):
             self.cache.release()
 
     def next_chunk(self, rows: int) -> Segment:
-        start, backend, wanted = self.cache.length, self.cache.backend, range(0)
+        start, wanted = self.cache.length, range(0)
         rows = self.cache.chunk_rows(rows)
         if (scored := self.scored_until) is not None:
-            rows = rows if backend.is_paged else min(rows, backend.max_rows)
+            rows = min(rows, self.cache.limits.scored_rows)
             wanted = range(scored - start, rows)
         tokens = self.tokens[start : start + rows]
         return self.cache.prepare(Segment.chain(self.cache.pages, start, tokens, wanted))
@@ -116,4 +135,4 @@ class Request(ABC):
         try:
             yield
         except BaseException as error:  # a panic in a Rust library is not an Exception
-            self.error = error
+            self.fail(error)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from draftline.backends.base import Logits
+from draftline.devices.base import Logits
 from draftline.engine.stats import Stats
 
 

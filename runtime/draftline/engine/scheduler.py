@@ -4,13 +4,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from weakref import WeakKeyDictionary
 
-from draftline.backends.base import Backend
+from draftline.devices.base import Limits
 from draftline.engine.request import Caller, Request
 from draftline.engine.sequence import Sequence
 from draftline.planning.drafter import Session
 from draftline.planning.planner import Planner
 
-_MOST_ROWS = 256
 _OLDEST_PROMPT_SHARE = 0.25
 
 
@@ -31,16 +30,9 @@ class Batch:
         return {*self.prompts, *self.lagging.values()}
 
 
-def most_rows(target: Backend) -> int:
-    """In a pass that has a round."""
-    if not target.is_paged:
-        return target.max_rows
-    return max(_MOST_ROWS, target.max_rows + target.prefill_chunk)
-
-
 class Scheduler:
-    def __init__(self, target: Backend, planner: Planner) -> None:
-        self._target = target
+    def __init__(self, limits: Limits, planner: Planner) -> None:
+        self._limits = limits
         self._planner = planner
         self._steps = count(1)
         self._last_served: WeakKeyDictionary[Request | Caller, int] = WeakKeyDictionary()
@@ -50,13 +42,13 @@ class Scheduler:
         for request in self._take_turn(running):
             # Under load, the planner decides whether a drafter is worth its prefill.
             if isinstance(request, Sequence) and (len(running) == 1 or not request.is_planned):
-                batch.lagging |= dict.fromkeys(request.lagging_sessions(), request)
+                batch.lagging |= dict.fromkeys(request.reserve_for_lagging(), request)
             if request.unread_prompt:
                 prompts.append(request)
             elif isinstance(request, Sequence) and request not in batch.lagging.values():
                 batch.rounds.append(request)
         if prompts:
-            rows = self._target.prefill_chunk
+            rows = self._limits.prefill_chunk
             if batch.rounds:
                 rows = min(rows, self._planner.prompt_rows(len(batch.rounds)))
             batch.prompts = _share_rows(prompts, rows)
@@ -64,10 +56,10 @@ class Scheduler:
 
     def _take_turn(self, running: list[Request]) -> list[Request]:
         """All that fit in a pass, which is one where nothing is shared. The rest go next."""
-        step, spare_rows = next(self._steps), most_rows(self._target) - self._target.prefill_chunk
-        served = self._last_served
+        step, served, limits = next(self._steps), self._last_served, self._limits
+        spare_rows = limits.pass_rows - limits.prefill_chunk
         by_wait = sorted(running, key=lambda r: (served.get(r.caller, 0), served.get(r, 0)))
-        for index, request in enumerate(by_wait if self._target.is_paged else by_wait[:1]):
+        for index, request in enumerate(by_wait[: limits.pass_segments]):
             rows = request.certain_rows if isinstance(request, Sequence) else 0
             if rows <= spare_rows or not index:
                 spare_rows -= rows

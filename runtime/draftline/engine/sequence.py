@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from draftline.cache.pool import CachePool
 from draftline.cache.scope import OPEN, Scope
 from draftline.engine.answer import Answer
-from draftline.engine.request import Request
-from draftline.engine.results import Result, whole_calls
+from draftline.engine.request import Caller, Request
+from draftline.engine.results import Chunk, Result, whole_calls
 from draftline.planning.calibration import Calibration
-from draftline.planning.draft import Draft, Style
 from draftline.planning.drafter import Drafter, Session
+from draftline.planning.round_plan import RoundPlan, Style
 from draftline.planning.tree import Tree
 from draftline.sampling.sampler import Sampler
 
@@ -27,9 +26,14 @@ class Speculation:
 
 class Sequence(Request):
     def __init__(
-        self, answer: Answer, sampler: Sampler, speculation: Speculation, scope: Scope = OPEN
+        self,
+        answer: Answer,
+        sampler: Sampler,
+        speculation: Speculation,
+        scope: Scope = OPEN,
+        caller: Caller | None = None,
     ) -> None:
-        super().__init__(answer.tokens, answer.stats, scope)
+        super().__init__(answer.tokens, answer.stats, scope, caller)
         self.answer = answer
         self.sampler = sampler
         self.speculation = speculation
@@ -63,13 +67,9 @@ class Sequence(Request):
     def positions_needed(self) -> int:
         return len(self.tokens) + self.speculation.max_draft
 
-    def open(self, pool: CachePool) -> bool:
-        if not super().open(pool):
-            return False
+    def _open_more(self) -> bool:
         self.sessions = {d.name: d.open(self.tokens, self.cache) for d in self.speculation.drafters}
-        if not self.reserve():
-            self.release()
-        return self.is_running
+        return self.reserve()
 
     def reserve(self) -> bool:
         """A fixed K must draft as it would alone, so it needs its drafters' pages too."""
@@ -81,26 +81,32 @@ class Sequence(Request):
             self.sessions.popitem()[1].close()
         super().release()
 
-    def lagging_sessions(self) -> list[Session]:
-        """Those with a part of the prompt to take in before the first round."""
+    def reserve_for_lagging(self) -> list[Session]:
+        """Returns the sessions with a part of the prompt to take in before the first round."""
         sessions = () if self.stats.rounds else self.sessions.values()
         return [session for session in sessions if session.lag() and session.reserve()]
 
-    def new_draft(self) -> Draft:
+    def new_plan(self) -> RoundPlan:
         speculation, remaining = self.speculation, self.answer.remaining
         tree = Tree(
             self.tokens,
             self.sampler,
             self._calibration,
-            max_nodes=min(speculation.max_draft, self.cache.backend.max_context - len(self.tokens)),
+            max_nodes=min(speculation.max_draft, self.cache.limits.max_context - len(self.tokens)),
             max_depth=remaining - 1,  # the target adds a token of its own
             branches=speculation.branches,
         )
-        return Draft(tree, self.sessions, speculation.style, remaining)
+        return RoundPlan(tree, self.sessions, speculation.style, remaining)
 
     def end_step(self) -> None:
         self.chunks_published = len(self.answer.chunks)
         super().end_step()
+
+    def read(self, most: int | None = None) -> list[Chunk]:
+        """The published chunks that have not been read yet."""
+        chunks = self.answer.chunks[self.chunks_read : self.chunks_published][:most]
+        self.chunks_read += len(chunks)
+        return chunks
 
     def result(self) -> Result:
         answer, has_ended = self.answer, self.has_ended

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from draftline.backends.base import Output, Segment
+from draftline.devices.base import Output, Segment
 from draftline.engine.request import Request
 from draftline.engine.sequence import Sequence
 from draftline.engine.stats import Stats
-from draftline.planning.draft import Draft
+from draftline.planning.round_plan import RoundPlan
 from draftline.planning.tree import Node, depth_first, parent_rows
 from draftline.sampling.acceptance import next_token
 
@@ -32,10 +32,10 @@ class Prefill:
 class Round:
     """Verifies a draft. Plain decoding is the round whose tree is only its root."""
 
-    def __init__(self, sequence: Sequence, draft: Draft) -> None:
+    def __init__(self, sequence: Sequence, plan: RoundPlan) -> None:
         self.request = sequence
-        self._draft = draft
-        self._nodes = nodes = depth_first(draft.tree.root, draft.nodes)
+        self._plan = plan
+        self._nodes = nodes = depth_first(plan.tree.root, plan.nodes)
         cache, tokens = sequence.cache, [node.token for node in nodes]
         every_row, noise = range(len(nodes)), sequence.sampler.device_noise(sequence.tokens)
         self.segment = cache.prepare(
@@ -44,9 +44,9 @@ class Round:
 
     def accept(self, output: Output) -> None:
         """Walks down from the root for as long as the target picks a token that was drafted."""
-        sequence, answer, path = self.request, self.request.answer, self._draft.outcome
+        sequence, answer, path = self.request, self.request.answer, self._plan.outcome
         rows = {node: row for row, node in enumerate(self._nodes)}
-        node, accepted = self._draft.tree.root, list[Node]()
+        node, accepted = self._plan.tree.root, list[Node]()
         while not answer.finish_reason:
             logits = output.logits[rows[node]]
             path[node] = token = next_token(sequence.sampler, logits, answer.tokens, node.sample)
@@ -57,6 +57,8 @@ class Round:
             answer.append(token, logits, child.source)
             accepted.append(node := child)
         sequence.cache.keep([rows[n] for n in path], [n.token for n in path], output.hidden)
+        for session in sequence.sessions.values():
+            session.follow()
         _count_round(answer.stats, self._nodes[1:], accepted)
 
     def record_times(self, times: Times) -> None:

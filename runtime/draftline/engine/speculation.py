@@ -3,20 +3,20 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from draftline.backends.base import Backend
 from draftline.bundle.head_format import HEAD_NAMES
+from draftline.devices.base import Limits
 from draftline.engine.sequence import Speculation
 from draftline.errors import OptionError
 from draftline.inputs.options import Options
 from draftline.inputs.validation import check_choice
-from draftline.planning.draft import Style
 from draftline.planning.drafter import Drafter
+from draftline.planning.round_plan import Style
 from draftline.sampling.sampler import Sampler
 
 
 class Speculations:
-    def __init__(self, target: Backend, drafters: Mapping[str, Drafter]) -> None:
-        self._target = target
+    def __init__(self, limits: Limits, drafters: Mapping[str, Drafter]) -> None:
+        self._limits = limits
         self._drafters = drafters
         self.only_by_name: set[str] = set()
         self._styles: dict[tuple[str, bool, bool], Style] = defaultdict(Style)
@@ -30,7 +30,7 @@ class Speculations:
         # says nothing of the next, so what is learned with it lasts one request.
         key = (options.drafter, sampler.temperature > 0, sampler.uses_rejection)
         style = Style() if prediction else self._styles[key]
-        return Speculation(drafters, style, self._target.max_rows - 1, self._target.supports_trees)
+        return Speculation(drafters, style, self._limits.max_rows - 1, self._limits.trees)
 
     def _choose_drafters(self, options: Options, prediction: Drafter | None) -> list[Drafter]:
         name, length, offered = options.drafter, options.draft_length, self._drafters
@@ -44,7 +44,7 @@ class Speculations:
             raise OptionError("drafter 'prediction' needs the prediction option", "drafter")
         own = [prediction] if prediction else []
         check_choice("drafter", name, ["auto", "none", *offered, *(d.name for d in own)])
-        if length and length > (most := self._target.max_rows - 1):
+        if length and length > (most := self._limits.max_rows - 1):
             raise OptionError(
                 f"draft_length {length} is above this bundle's max-draft of {most}; "
                 "lower it, or export again with a larger --max-draft",

@@ -22,6 +22,9 @@ class Session(ABC):
 
     # The rest is for a session that has a cache.
 
+    def follow(self) -> None:  # noqa: B027
+        """After each round, takes note of what it wrote."""
+
     def reserve(self) -> bool:
         """Takes the pages that its next round needs, if the pool has them."""
         return True

@@ -3,22 +3,22 @@
 from collections.abc import Generator, Mapping, Sequence
 from typing import TypeVar
 
-from draftline.backends.base import Backend, Output, Segment
+from draftline.devices.base import Device, Output, Segment
 
-Steps = Generator[tuple[Backend, Segment], Output, None]
+Steps = Generator[tuple[Device, Segment], Output, None]
 """Work that yields each segment which it needs run, and gets back the output."""
 
 _Owner = TypeVar("_Owner")
 
 
-def forward_each(backend: Backend, segments: Sequence[Segment]) -> list[Output | BaseException]:
+def forward_each(device: Device, segments: Sequence[Segment]) -> list[Output | BaseException]:
     """One pass. If it fails, each segment runs alone, to find whose fault that was."""
     try:
-        return [*backend.forward(segments)] if segments else []
+        return [*device.submit(segments).wait()] if segments else []
     except BaseException as error:  # a panic in a Rust library is not an Exception
         if len(segments) == 1:
             return [error]
-    return [forward_each(backend, [segment])[0] for segment in segments]
+    return [forward_each(device, [segment])[0] for segment in segments]
 
 
 def run_together(work: Mapping[_Owner, Steps]) -> dict[_Owner, BaseException]:
@@ -26,19 +26,19 @@ def run_together(work: Mapping[_Owner, Steps]) -> dict[_Owner, BaseException]:
     failures: dict[_Owner, BaseException] = {}
     replies: dict[_Owner, Output | BaseException | None] = dict.fromkeys(work)
     while replies:
-        passes: dict[Backend, dict[_Owner, Segment]] = {}
+        passes: dict[Device, dict[_Owner, Segment]] = {}
         for owner, reply in replies.items():
             try:
                 if isinstance(reply, BaseException):
                     raise reply
-                backend, segment = next(work[owner]) if reply is None else work[owner].send(reply)
+                device, segment = next(work[owner]) if reply is None else work[owner].send(reply)
             except StopIteration:
                 continue
             except BaseException as error:
                 failures[owner] = error
                 continue
-            passes.setdefault(backend, {})[owner] = segment
+            passes.setdefault(device, {})[owner] = segment
         replies = {}
-        for backend, segments in passes.items():
-            replies |= zip(segments, forward_each(backend, [*segments.values()]), strict=True)
+        for device, segments in passes.items():
+            replies |= zip(segments, forward_each(device, [*segments.values()]), strict=True)
     return failures

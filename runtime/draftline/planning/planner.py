@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from draftline.planning.draft import Draft
-from draftline.planning.drafter_account import DrafterAccount
-from draftline.planning.drafting import Clock, Drafting, fill_chains
+from draftline.planning.accounts import DrafterAccount
+from draftline.planning.bidding import Bidding, Clock, fill_chains
 from draftline.planning.prices import Prices
+from draftline.planning.round_plan import RoundPlan
 from draftline.planning.verify_cost import VerifyCost
 
 _FIRST_TIMINGS = 2
@@ -53,71 +53,71 @@ class Planner:
         affordable = bisect(seconds, _PREFILL_SLOWDOWN * seconds[sequences - 1])
         return max(affordable - sequences, _LEAST_PROMPT_ROWS)
 
-    def plan(self, drafts: Sequence[Draft], prompt_rows: int) -> None:
-        """Runs the drafters, and sets each draft's `nodes`."""
-        fill_chains([draft for draft in drafts if not draft.style and draft.sessions])
+    def plan(self, plans: Sequence[RoundPlan], prompt_rows: int) -> None:
+        """Runs the drafters, and sets each plan's `nodes`."""
+        fill_chains([plan for plan in plans if not plan.style and plan.sessions])
         self._plain_seconds = 0.0
-        if drafts:
-            self._context = sum(len(draft.tree.tokens) for draft in drafts) // len(drafts)
-        if self._verify_cost.is_timed and any(draft.style for draft in drafts):
-            self._plan_adaptive(drafts, _rows(drafts) + prompt_rows)
+        if plans:
+            self._context = sum(len(plan.tree.tokens) for plan in plans) // len(plans)
+        if self._verify_cost.is_timed and any(plan.style for plan in plans):
+            self._plan_adaptive(plans, _rows(plans) + prompt_rows)
 
-    def learn(self, drafts: Sequence[Draft], timing: Timing) -> None:
-        if not drafts or any(draft.error for draft in drafts):
+    def learn(self, plans: Sequence[RoundPlan], timing: Timing) -> None:
+        if not plans or any(plan.error for plan in plans):
             return
-        rows = _rows(drafts) + timing.prompt_rows
+        rows = _rows(plans) + timing.prompt_rows
         self._verify_cost.observe(rows, self._context, timing.verify_seconds)
-        band = _band(len(drafts))
+        band = _band(len(plans))
         if not timing.prompt_rows:
             self._timed_steps[band] += 1
             self._steps[band] += 1 if self._plain_seconds else 0
         if not self._plain_seconds:
             return
-        for draft in drafts:
-            if style := draft.style:
-                for node, token in draft.outcome.items():
+        for plan in plans:
+            if style := plan.style:
+                for node, token in plan.outcome.items():
                     # Even a proposal that wasn't verified is now known to be right or wrong.
                     for child in node.children.values():
                         style.calibration.learn(child.votes, node.asked, child.token == token)
                 if not timing.prompt_rows:
                     passes = timing.step_seconds / self._plain_seconds
-                    style.paces[band].record(len(draft.outcome), passes)
-        sources = [node.source for draft in drafts for node in draft.outcome if node.parent]
-        for name, account in self._accounts_of(drafts).items():
-            saved_seconds = sources.count(name) * self._plain_seconds / len(drafts)
+                    style.paces[band].record(len(plan.outcome), passes)
+        sources = [node.source for plan in plans for node in plan.outcome if node.parent]
+        for name, account in self._accounts_of(plans).items():
+            saved_seconds = sources.count(name) * self._plain_seconds / len(plans)
             account.end_round(timing.step_seconds, saved_seconds)
 
-    def _plan_adaptive(self, drafts: Sequence[Draft], taken_rows: int) -> None:
-        adaptive, band = [draft for draft in drafts if draft.style], _band(len(drafts))
+    def _plan_adaptive(self, plans: Sequence[RoundPlan], taken_rows: int) -> None:
+        adaptive, band = [plan for plan in plans if plan.style], _band(len(plans))
         seconds = self._verify_cost.seconds(self._context)
-        self._plain_seconds = seconds[len(drafts) - 1]
+        self._plain_seconds = seconds[len(plans) - 1]
         # At a new load, widths double from the plain one, so that the whole curve gets measured.
-        widest = min(len(drafts) << min(self._steps[band], _DOUBLINGS), self._most_rows)
-        for index, draft in enumerate(adaptive):
-            draft.tree.limit(max(0, widest - taken_rows + index) // len(adaptive))
-        if not any(draft.tree.max_nodes for draft in adaptive):
+        widest = min(len(plans) << min(self._steps[band], _DOUBLINGS), self._most_rows)
+        for index, plan in enumerate(adaptive):
+            plan.tree.limit(max(0, widest - taken_rows + index) // len(adaptive))
+        if not any(plan.tree.max_nodes for plan in adaptive):
             return
-        tokens = sum(draft.style.paces[band].speedup if draft.style else 1 for draft in drafts)
-        trees = [draft.tree for draft in adaptive]
+        tokens = sum(plan.style.paces[band].speedup if plan.style else 1 for plan in plans)
+        trees = [plan.tree for plan in adaptive]
         prices = Prices(trees, seconds[taken_rows - 1 :], tokens / self._plain_seconds)
-        drafting = Drafting(adaptive, prices, self._clock)
-        drafting.run(self._accounts_of(drafts))
+        drafting = Bidding(adaptive, prices, self._clock)
+        drafting.run(self._accounts_of(plans))
         rows = drafting.cut.rows
         if self._steps[band] % _NARROW_EVERY == 0:
             # Passes of one width can't show that a narrower one would be much cheaper.
             rows = (taken_rows + rows + 1) // 2 - taken_rows
-        for draft, share in zip(adaptive, prices.shares(rows), strict=True):
-            draft.nodes = draft.tree.best()[:share]
+        for plan, share in zip(adaptive, prices.shares(rows), strict=True):
+            plan.nodes = plan.tree.best()[:share]
 
-    def _accounts_of(self, drafts: Sequence[Draft]) -> dict[str, DrafterAccount]:
-        used = dict.fromkeys(name for draft in drafts if draft.style for name in draft.sessions)
+    def _accounts_of(self, plans: Sequence[RoundPlan]) -> dict[str, DrafterAccount]:
+        used = dict.fromkeys(name for plan in plans if plan.style for name in plan.sessions)
         names = [name for name in used if name not in self._drafters]
         names += [name for name in self._drafters if name in used]
-        return {name: self._accounts[name, _band(len(drafts))] for name in names}
+        return {name: self._accounts[name, _band(len(plans))] for name in names}
 
 
-def _rows(drafts: Sequence[Draft]) -> int:
-    return sum(1 + len(draft.nodes) for draft in drafts)
+def _rows(plans: Sequence[RoundPlan]) -> int:
+    return sum(1 + len(plan.nodes) for plan in plans)
 
 
 def _band(sequences: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.base import Logits
+from draftline.devices.base import Logits
 from draftline.sampling.sampler import Sampler
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from draftline.arrays import Floats, Ids, softmax, top_ids
-from draftline.backends.base import Logits, Noise
+from draftline.devices.base import Logits, Noise
 from draftline.inputs.options import Options
 from draftline.sampling.grammar import Mask
 from draftline.sampling.masks import Masks

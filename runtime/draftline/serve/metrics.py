@@ -76,7 +76,7 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("draftline_pauses", "Requests paused for want of pages", pauses)
         cache = GaugeMetricFamily("draftline_cache_tokens", "The cache's room", labels=["state"])
         used, idle = pool.pages_in_use, pool.tree.idle_count
-        pages = {"used": used, "idle": idle, "free": pool.backend.page_count - used - idle}
+        pages = {"used": used, "idle": idle, "free": pool.device.limits.page_count - used - idle}
         for state, count in pages.items():
-            cache.add_metric([state], count * pool.backend.page_size)
+            cache.add_metric([state], count * pool.device.limits.page_size)
         yield cache

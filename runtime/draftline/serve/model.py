@@ -10,6 +10,7 @@ from draftline.api.loading import Loaded
 from draftline.api.pipeline import open_streams
 from draftline.api.prompts import EncodedPrompt, PromptEncoder, shape_for
 from draftline.api.stream import Stream
+from draftline.bundle.manifest import SAMPLING
 from draftline.errors import OptionError
 from draftline.inputs.options import Options
 from draftline.serve.errors import ApiError
@@ -19,7 +20,6 @@ _log = logging.getLogger(__name__)
 # Far above any text's average. It spares the tokenizer megabytes that could never fit.
 _CHARACTERS_PER_TOKEN = 64
 _WRITTEN_KEYS = ("content", "name", "reasoning", "reasoning_content", "tool_calls")
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ServedModel:
         self.tokenizer = loaded.tokenizer
         self.vocabulary = loaded.vocabulary
         self._encoder = PromptEncoder(loaded.tokenizer)
-        stated = {name: getattr(loaded.bundle.manifest.generation, name) for name in _SAMPLING}
+        stated = {name: getattr(loaded.bundle.manifest.generation, name) for name in SAMPLING}
         self.sampling_defaults: dict[str, Any] = {"temperature": 1.0}  # OpenAI's
         self.sampling_defaults |= {k: v for k, v in stated.items() if v is not None}
         _log.info("requests default to %s", self.sampling_defaults)

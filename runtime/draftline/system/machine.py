@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -57,6 +58,12 @@ def installed_version() -> str:
         return version("draftline")
     except PackageNotFoundError:
         return "(not installed)"  # `make gpu-test` runs from a checkout
+
+
+def installed_files(pattern: str) -> list[Path]:
+    """In the package, which an editable install spreads over two folders."""
+    folders = sys.modules["draftline"].__path__
+    return sorted(path for folder in folders for path in Path(folder).glob(pattern))
 
 
 def format_bytes(count: int) -> str:

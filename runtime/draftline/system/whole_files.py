@@ -7,12 +7,12 @@ from pathlib import Path
 
 
 @contextmanager
-def staged_file(output: Path) -> Iterator[Path]:
+def staged_file(output: Path, tag: str = "") -> Iterator[Path]:
     """Yields a path, whose file replaces `output` if the block succeeds.
 
-    The path is fixed, so the next writer replaces what a killed one left.
+    The next writer replaces what a killed one left. Writers that may race each give a `tag`.
     """
-    partial = output.with_name(f"{output.name}.partial")
+    partial = output.with_name(f"{output.name}.{tag}partial")
     try:
         yield partial
         flush(partial)

@@ -51,10 +51,8 @@ class SpecialText:
     def _plain(self) -> tuple[Any, dict[str, str], dict[int, int]]:
         """A tokenizer that reads special spellings as text, and has a secret one for each token.
         Encoding the text between the tokens piece by piece would change its spaces."""
-        tokenizer, secret = (
-            tokenizers.Tokenizer.from_str(self._tokenizer.to_str()),
-            secrets.token_hex(),
-        )
+        tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        secret = secrets.token_hex()
         tokenizer.encode_special_tokens = True
         stand_ins = {token.content: f"\0{secret}:{n};" for n, token in self.tokens.items()}
         tokenizer.add_tokens(

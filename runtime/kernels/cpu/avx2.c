@@ -61,8 +61,8 @@ INLINE void dot_int8(const Block *b, int half, const Activations *x, const int r
 typedef enum { BYTES, EVEN, UNEVEN_IN_SPANS, UNEVEN_IN_PAIRS } Method;
 
 /* A step holds two words for each output, in its low nibbles and its high ones. */
-INLINE __m256i unpack(const uint8_t *nibbles, int word, const bool uneven) {
-    const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)level_table(true)));
+INLINE __m256i unpack(const uint8_t *nibbles, int word, const uint8_t *codebook, const bool uneven) {
+    const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)codebook));
     const __m256i levels = _mm256_and_si256(_mm256_srli_epi16(load(nibbles), word % 2 * 4), _mm256_set1_epi8(15));
     return uneven ? _mm256_shuffle_epi8(table, levels) : levels;
 }
@@ -79,7 +79,7 @@ INLINE void dot_int4(const Block *b, int half, const Activations *x, const int r
             __m256i w[2];
             if (word % 2 == 0) __builtin_prefetch((const void *)ahead_of(b, run, 2 * half + step).address);
             UNROLL for (int v = 0; v < 2; v++) {
-                w[v] = unpack(line + 32 * v, word, method != EVEN);
+                w[v] = unpack(line + 32 * v, word, b->codebook, method != EVEN);
                 PIN(w[v]);
             }
             UNROLL for (int row = 0; row < rows; row++) {

@@ -45,7 +45,7 @@ INLINE void unpack_block(const Linear *l, const Runs *runs, int64_t block, Unpac
     UNROLL for (int word = 0; word < BLOCK_WORDS; word++) {
         const uint8_t *run = levels + word / 4 * runs->spacing;
         __builtin_prefetch((const void *)((uintptr_t)run + prefetch_distance(runs->interleaved) + word % 4 * LINE));
-        UNROLL for (int v = 0; v < VECTORS; v++) w->words[word][v] = unpack(run + word / 2 % 2 * STEP + 32 * v, word, true);
+        UNROLL for (int v = 0; v < VECTORS; v++) w->words[word][v] = unpack(run + word / 2 % 2 * STEP + 32 * v, word, (const uint8_t *)l->shape.format.codebook, true);
     }
 }
 
@@ -76,6 +76,6 @@ NARROW_TILE(1) NARROW_TILE(2) NARROW_TILE(3) NARROW_TILE(4) NARROW_TILE(5)
 static NOINLINE void multiply_int4_tile(const Linear *l, int64_t first_block, const Activations *x, int rows, float (*sums)[PANEL]) {
     static NarrowTile *const narrow[MAX_ROWS] = {multiply_narrow_1, multiply_narrow_2, multiply_narrow_3, multiply_narrow_4, multiply_narrow_5};
     if (rows <= MAX_ROWS) narrow[rows - 1](l, first_block, x, sums);
-    else if (l->shape.uneven) multiply_unpacked_tile(l, first_block, x, rows, sums);
+    else if (is_uneven(&l->shape.format)) multiply_unpacked_tile(l, first_block, x, rows, sums);
     else multiply_tile(l, first_block, x, rows, 4, MAX_INT4_BLOCK / RUN, sums);
 }

@@ -24,7 +24,7 @@ INLINE __m512i add_products(__m512i sums, __m512i weights, __m512i inputs) {
 
 INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
     const int parts = 8 / bits;
-    const __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)level_table(b->uneven)));
+    const __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)b->codebook));
     __m512i dots[MAX_ROWS][2];
     UNROLL for (int row = 0; row < rows; row++) dots[row][0] = dots[row][1] = _mm512_set1_epi32(x[row].offset);
     const uint8_t *levels = b->levels;

@@ -7,8 +7,6 @@
 
 extern const InstructionSet portable_kernels, avx2_kernels, avx512_kernels, neon_kernels, neon_i8mm_kernels;
 
-static int64_t selected_rank;
-
 const InstructionSet *find_instruction_set(int64_t rank) {
     const InstructionSet *usable[3];
     int64_t count = 0;
@@ -31,11 +29,3 @@ const char *draftline_instruction_set(int64_t rank) {
     const InstructionSet *set = find_instruction_set(rank);
     return set ? set->name : NULL;
 }
-
-bool draftline_select_instruction_set(int64_t rank) {
-    if (!find_instruction_set(rank)) return false;
-    selected_rank = rank;
-    return true;
-}
-
-const InstructionSet *selected_instruction_set(void) { return find_instruction_set(selected_rank); }

@@ -1,4 +1,4 @@
-/* What the operators, the drivers and each instruction set share.
+/* What the calls, the drivers and each instruction set share.
  *
  * Every float result is a fixed sequence of IEEE operations on one row's own data, so a token's
  * logits don't depend on the width of the pass, the thread count or the instruction set. */
@@ -38,13 +38,27 @@ enum { SIGNED_LEVELS = false, INPUT_ALIGNMENT = 4 };
 #endif
 INLINE uint32_t flipped_bits(int bits) { return SIGNED_LEVELS && bits == 8 ? 0x80808080 : 0; }
 
+INLINE uint32_t float_bits(float x) { uint32_t u; memcpy(&u, &x, 4); return u; }
+INLINE float bits_float(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
+INLINE float fused_float(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+#include "../arithmetic.h"
+#include "../recurrence.h"
+
+/* Whether it has four bits, whose levels are other than -8 to 7. */
+INLINE bool is_uneven(const WeightFormat *f) {
+    static const uint8_t even[16] = {24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39};
+    return f->bits == 4 && memcmp(f->codebook, even, sizeof even);
+}
+
 /* A matrix is read as panels, each a series of blocks, each a few runs.
  * A gated matrix has two stacked halves, and a panel holds 16 gate and 16 up outputs. */
 typedef struct {
-    int64_t outputs, inputs, bits, block, gated, uneven;
+    int64_t outputs, inputs, gated;
+    WeightFormat format;
 } MatrixShape;
 
-INLINE int64_t block_count(const MatrixShape *m) { return CEIL_DIV(m->inputs, m->block); }
+INLINE int64_t block_count(const MatrixShape *m) { return CEIL_DIV(m->inputs, m->format.block); }
 INLINE int64_t panel_width(const MatrixShape *m) { return m->gated ? PANEL / 2 : PANEL; }
 INLINE int64_t result_width(const MatrixShape *m) { return m->gated ? m->outputs / 2 : m->outputs; }
 INLINE int64_t panel_count(const MatrixShape *m) { return CEIL_DIV(result_width(m), panel_width(m)); }
@@ -56,7 +70,7 @@ enum { STREAMS = 8, STREAM_GAP = 9 * LINE /* keeps the streams in different sets
 INLINE int64_t run_bytes(int bits) { return RUN * PANEL * bits / 8; }
 INLINE int64_t scales_at(int64_t block) { return LINE + block * SCALES; }
 INLINE int64_t stream_bytes(const MatrixShape *m) {
-    return CEIL_DIV(panel_count(m) * block_count(m) * m->block / RUN, STREAMS) * run_bytes(m->bits) + STREAM_GAP;
+    return CEIL_DIV(panel_count(m) * block_count(m) * m->format.block / RUN, STREAMS) * run_bytes(m->format.bits) + STREAM_GAP;
 }
 
 typedef struct {
@@ -65,23 +79,11 @@ typedef struct {
 } Runs;
 
 INLINE Runs runs_of(const MatrixShape *m, bool interleaved) {
-    const int64_t bytes = run_bytes(m->bits);
+    const int64_t bytes = run_bytes(m->format.bits);
     return (Runs){scales_at(panel_count(m) * block_count(m)), bytes, interleaved ? stream_bytes(m) : bytes, interleaved};
 }
 
 INLINE int64_t run_at(const Runs *r, uint64_t run) { return r->first + (r->interleaved ? run % STREAMS * r->spacing + run / STREAMS * r->run_bytes : run * r->run_bytes); }
-
-INLINE uint32_t float_bits(float x) { uint32_t u; memcpy(&u, &x, 4); return u; }
-INLINE float bits_float(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
-INLINE float fused_float(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-
-#include "../arithmetic.h"
-#include "../recurrence.h"
-
-INLINE const uint8_t *level_table(bool uneven) {
-    static const uint8_t tables[2][16] = {EVEN_LEVELS, UNEVEN_LEVELS};
-    return tables[uneven];
-}
 
 #ifndef SHORT_SUMS /* by an instruction set that adds products of bytes in 16 bits */
 #define SHORT_SUMS false
@@ -142,6 +144,12 @@ typedef struct {
     float *y;
 } Attention;
 
+/* A layer of recurrence.h. Each part gets scratch for twice its share of a row of the log, for each row. */
+typedef struct {
+    const void *layer;
+    int64_t kind, parts, part_width, state_size, log_size;
+} Recurrent;
+
 typedef struct {
     const char *name;
     size_t activation_bytes;
@@ -151,8 +159,7 @@ typedef struct {
     void (*attend)(const Attention *, const int32_t *depths, int64_t kv_head, int64_t first_query,
                    int queries, float *scratch);
     void (*operate_on_row)(const RowOperation *, int64_t row);
-    void (*convolve)(const Convolution *, const int32_t *history, int segment, int first_channel, int channels);
-    void (*apply_delta_rule)(const DeltaRule *, const int32_t *history, int segment, int head, float *scratch);
+    void (*recur)(const Recurrent *, const int32_t *history, int segment, int part, float *scratch);
 } InstructionSet;
 
 INLINE int64_t score_count(const Attention *a) { return CEIL_DIV(a->past + a->rows, ATTENTION_SPAN) * ATTENTION_SPAN; }
@@ -160,9 +167,14 @@ INLINE int64_t score_count(const Attention *a) { return CEIL_DIV(a->past + a->ro
 /* Runs task(data, 0) to task(data, count - 1), in any order and on any threads. */
 typedef struct Pool {
     void (*run)(const struct Pool *, void (*task)(void *, size_t), size_t count, void *data);
-    const void *context;
     int64_t threads;
 } Pool;
+
+/* The caller of a pool's `run` is one of its threads. NULL when the others can't start. */
+EXPORT Pool *draftline_start_pool(int64_t threads);
+EXPORT void draftline_stop_pool(Pool *);
+/* Its threads spin between jobs, and sleep once they are told to rest. */
+void rest_pool(const Pool *);
 
 /* These return NULL, or the cause of a failure. */
 const char *run_linear(const InstructionSet *, const Pool *, const Linear *);
@@ -170,22 +182,12 @@ const char *run_attention(const InstructionSet *, const Pool *, const Attention 
 /* The matrix is `experts` of that shape in a row. A row of x is one input, or one for each of its `count` routes. */
 const char *run_experts(const InstructionSet *, const Pool *, const Linear *, const float *routes, int64_t count, int64_t experts);
 const char *run_row_operation(const InstructionSet *, const Pool *, const RowOperation *);
-const char *run_convolution(const InstructionSet *, const Pool *, const Convolution *, const int32_t *history);
-const char *run_delta_rule(const InstructionSet *, const Pool *, const DeltaRule *, const int32_t *history);
-
-/* y = residual + rms_norm(x) * gain, where the residual is optional, and each group of a row is normalized alone. */
-EXPORT void draftline_normalize(const float *x, const float *gain, const float *residual, float epsilon, int64_t rows,
-                                int64_t width, int64_t groups, float *y);
-EXPORT void draftline_silu(const float *x, int64_t count, float *y);
+const char *run_recurrent(const InstructionSet *, const Pool *, const Recurrent *, const int32_t *history, int64_t rows);
 
 const InstructionSet *find_instruction_set(int64_t rank);
 
 /* The name of this processor's rank-th best instruction set, or NULL past the last. */
 EXPORT const char *draftline_instruction_set(int64_t rank);
-EXPORT bool draftline_select_instruction_set(int64_t rank);
-const InstructionSet *selected_instruction_set(void);
-/* For the sessions that this thread creates next. ONNX Runtime doesn't tell an operator the size of its pool. */
-EXPORT void draftline_expect_threads(int64_t count);
 
 /* Zero when the shape is not one that the kernels take. */
 EXPORT int64_t draftline_packed_bytes(const MatrixShape *);
@@ -194,7 +196,7 @@ EXPORT bool draftline_pack(const MatrixShape *, const uint8_t *weights, const fl
 /* Reads the bytes as a product would read a matrix, to be timed. The result only keeps the reads from being dropped. */
 EXPORT uint8_t draftline_read(const uint8_t *data, int64_t bytes, bool interleaved);
 /* Multiplies one row by as many int8 matrices as fit in zeroed memory, to be timed. */
-EXPORT const char *draftline_trial_product(uint8_t *memory, int64_t bytes, bool interleaved);
+EXPORT const char *draftline_trial_product(int64_t rank, uint8_t *memory, int64_t bytes, bool interleaved);
 
 INLINE int64_t prefetch_distance(bool interleaved) { return interleaved ? 1024 : 4096; }
 
@@ -212,6 +214,7 @@ INLINE void prefetch(Prefetcher *p) {
 typedef struct {
     const uint8_t *scales, *levels;
     int64_t spacing;
+    const uint8_t *codebook;
     bool uneven;
     Prefetcher ahead;
     int64_t ahead_spacing;

@@ -96,23 +96,7 @@ static void row_task(void *data, size_t row) {
     job->set->operate_on_row(job->operation, row);
 }
 
-static bool has_fitting_widths(const RowOperation *o) {
-    const int64_t count = o->other_width / 2;
-    switch (o->kind) {
-        case TIMES_SILU:
-        case TIMES_GELU_TANH:
-        case TIMES_SIGMOID: return o->width == o->x_width && o->other_width && o->width % o->other_width == 0;
-        case CAP: return o->width == o->x_width;
-        case ROUTE:
-        case ROUTE_RENORMALIZED: return o->width >= 2 && o->width % 2 == 0 && o->width / 2 <= o->x_width;
-        case COMBINE: return o->x_width == count * o->width;
-        case SPREAD: return count && o->x_width >= count;
-    }
-    return false;
-}
-
 const char *run_row_operation(const InstructionSet *set, const Pool *pool, const RowOperation *o) {
-    if (!has_fitting_widths(o)) return "the operands' widths don't suit the operation";
     const int64_t count = o->other_width / 2;
     const char *fault = o->kind == SPREAD ? check_routes(o->other, o->rows, count, o->width / (o->x_width / count)) : NULL;
     if (!fault) run_by_size(pool, row_task, o->rows, &(RowJob){set, o}, (o->rows - 1) * MAX(o->width, o->x_width));

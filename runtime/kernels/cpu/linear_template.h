@@ -29,7 +29,7 @@ static void plan_short_sums(const int32_t *levels, int count, Activations *out) 
 }
 
 static void quantize_block(const float *x, const MatrixShape *m, Activations *out) {
-    const int count = m->block;
+    const int count = m->format.block;
     int32_t largest = 0, sum = 0, levels[MAX_BLOCK];
     for (int i = 0; i < count; i++) {
         const int32_t magnitude = magnitude_bits(x[i]);
@@ -41,9 +41,9 @@ static void quantize_block(const float *x, const MatrixShape *m, Activations *ou
         sum += levels[i];
     }
     out->scale = level_size(peak);
-    out->offset = -sum * (m->bits == 8 ? 128 : ZERO_OF_FOUR_BITS);
-    if (SHORT_SUMS && m->uneven) plan_short_sums(levels, count, out);
-    if (SHORT_SUMS && m->bits == 8) {
+    out->offset = -sum * (m->format.bits == 8 ? 128 : ZERO_OF_FOUR_BITS);
+    if (SHORT_SUMS && is_uneven(&m->format)) plan_short_sums(levels, count, out);
+    if (SHORT_SUMS && m->format.bits == 8) {
         /* Even inputs, then odd ones, as a mask and a shift separate the weights' bytes. */
         for (int i = 0; i < count; i += 4) {
             out->wide[i] = levels[i];
@@ -61,15 +61,15 @@ static void quantize_row(const Linear *l, int64_t row, void *activations) {
     const float *x = l->x + (l->choices ? l->choices[row] / l->choices_per_input : row) * m->inputs;
     const float factor = l->norm ? inverse_rms(x, m->inputs, l->epsilon) : 1.0f;
     Activations *out = (Activations *)activations + row;
-    for (int64_t start = 0; start < m->inputs; start += m->block, out += l->rows) {
-        const int count = MIN(m->block, m->inputs - start);
+    for (int64_t start = 0; start < m->inputs; start += m->format.block, out += l->rows) {
+        const int count = MIN(m->format.block, m->inputs - start);
         float values[MAX_BLOCK];
         if (l->norm)
             for (int i = 0; i < count; i++) values[i] = x[start + i] * factor * l->norm[start + i];
         else
             for (int i = 0; i < count; i++) values[i] = x[start + i];
-        for (int i = count; i < m->block; i++) values[i] = 0;
-        if (m->bits == 32) memcpy(out->whole, values, sizeof out->whole);
+        for (int i = count; i < m->format.block; i++) values[i] = 0;
+        if (m->format.bits == 32) memcpy(out->whole, values, sizeof out->whole);
         else quantize_block(values, m, out);
     }
 }
@@ -99,7 +99,8 @@ INLINE void multiply_tile(const Linear *l, int64_t first_block, const Activation
     const int groups = CEIL_DIV(rows, MAX_ROWS), smaller = rows / groups, larger_groups = rows % groups;
     const int64_t stride = CEIL_DIV(LINE, groups), share_of_run = stride * run_bytes(bits) / LINE;
     const int64_t end = first_block + block_count(&l->shape), distance = prefetch_distance(runs.interleaved);
-    Block b = {.spacing = runs.spacing, .uneven = l->shape.uneven, .ahead_spacing = runs.interleaved ? runs.spacing : share_of_run};
+    Block b = {.spacing = runs.spacing, .codebook = (const uint8_t *)l->shape.format.codebook, .uneven = is_uneven(&l->shape.format),
+               .ahead_spacing = runs.interleaved ? runs.spacing : share_of_run};
     const int64_t share = runs.interleaved ? share_of_run : share_of_run * runs_in_block;
     for (int64_t block = first_block; block < end; block++, x += l->rows) {
         b.scales = l->packed + scales_at(block), b.levels = l->packed + run_at(&runs, block * runs_in_block);
@@ -140,11 +141,11 @@ static void multiply_panel(const Linear *l, int64_t panel, const void *activatio
         _Alignas(64) float sums[ROW_TILE][PANEL];
         memset(sums, 0, rows * sizeof sums[0]);
         /* With constant sizes, a block is straight-line code and its sums stay in registers. */
-        if (l->shape.bits == 32) multiply_floats(l, block, x + first, rows, sums);
-        else if (l->shape.bits == 4 && l->shape.block == 64) multiply_int4_tile(l, block, x + first, rows, sums);
-        else if (l->shape.bits == 4) multiply_tile(l, block, x + first, rows, 4, 32 / RUN, sums);
-        else if (l->shape.block == 128) multiply_tile(l, block, x + first, rows, 8, 128 / RUN, sums);
-        else if (l->shape.block == 64) multiply_tile(l, block, x + first, rows, 8, 64 / RUN, sums);
+        if (l->shape.format.bits == 32) multiply_floats(l, block, x + first, rows, sums);
+        else if (l->shape.format.bits == 4 && l->shape.format.block == 64) multiply_int4_tile(l, block, x + first, rows, sums);
+        else if (l->shape.format.bits == 4) multiply_tile(l, block, x + first, rows, 4, 32 / RUN, sums);
+        else if (l->shape.format.block == 128) multiply_tile(l, block, x + first, rows, 8, 128 / RUN, sums);
+        else if (l->shape.format.block == 64) multiply_tile(l, block, x + first, rows, 8, 64 / RUN, sums);
         else multiply_tile(l, block, x + first, rows, 8, 32 / RUN, sums);
         for (int row = 0; row < rows; row++) finish_row(l, panel, first + row, sums[row]);
     }

@@ -11,8 +11,8 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats load_halves(const uint16_t *source) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
 INLINE void store_halves(uint16_t *target, Floats x) { vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
-INLINE int8x16_t signed_table(bool uneven) {
-    return vreinterpretq_s8_u8(vsubq_u8(vld1q_u8(level_table(uneven)), vdupq_n_u8(ZERO_OF_FOUR_BITS)));
+INLINE int8x16_t signed_table(const uint8_t *codebook) {
+    return vreinterpretq_s8_u8(vsubq_u8(vld1q_u8(codebook), vdupq_n_u8(ZERO_OF_FOUR_BITS)));
 }
 
 /* Of four outputs, for the n-th four inputs of a run. */
@@ -54,7 +54,7 @@ INLINE void clear_pair(int32x4_t dots[2]) {
 
 /* It takes as many outputs at a time as leave 16 sums, so that the inputs stay in registers too. */
 INLINE void multiply_by_dots(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
-    const int8x16_t table = signed_table(b->uneven);
+    const int8x16_t table = signed_table(b->codebook);
     const int vectors = rows <= 2 ? 8 : rows <= 4 ? 4 : 2, lines = vectors * bits / 8;
     _Pragma("GCC unroll 1") for (int output = 0; output < PANEL; output += vectors * LANES) {
         int32x4_t dots[MAX_ROWS][8];

@@ -18,7 +18,7 @@ INLINE int8x16_t pair_weights(int8x16_t first_four, int8x16_t next_four, const i
 INLINE void multiply_rows(const Block *b, const Activations *x, const int rows, const int runs, const int bits, float (*sums)[PANEL]) {
     /* With fewer, pairing the operands costs what it saves. */
     if (rows < 4) return multiply_by_dots(b, x, rows, runs, bits, sums);
-    const int8x16_t table = signed_table(b->uneven);
+    const int8x16_t table = signed_table(b->codebook);
     const int pairs = CEIL_DIV(rows, 2);
     _Pragma("GCC unroll 1") for (int output = 0; output < PANEL; output += VECTORS * LANES) {
         /* Each is two rows of two outputs. */

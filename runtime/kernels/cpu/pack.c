@@ -1,10 +1,11 @@
-/* Reorders a bundle's row-major weights into the streams that the kernels read. */
+/* Reorders a bundle's row-major weights into the streams that the kernels read, and times their two orders. */
 #include "kernels.h"
 
 int64_t draftline_packed_bytes(const MatrixShape *m) {
-    bool supported = m->outputs > 0 && m->inputs > 0 && (m->bits == 4 || m->bits == 8 || m->bits == 32) &&
-                     (m->block == 32 || (m->bits < 32 && m->block == 64) || (m->bits == 8 && m->block == 128)) &&
-                     (!m->uneven || (m->uneven == 1 && m->bits == 4)) &&
+    const WeightFormat *f = &m->format;
+    bool supported = m->outputs > 0 && m->inputs > 0 && (f->bits == 4 || f->bits == 8 || f->bits == 32) &&
+                     (f->block == 32 || (f->bits < 32 && f->block == 64) || (f->bits == 8 && f->block == 128)) &&
+                     !((f->codebook[0] | f->codebook[1] | f->codebook[2] | f->codebook[3]) & 0xC0C0C0C0) &&
                      m->gated >= GATE_NONE && m->gated <= GATE_GELU_TANH && !(m->gated && m->outputs % 2);
     return supported ? runs_of(m, true).first + STREAMS * stream_bytes(m) : 0;
 }
@@ -47,9 +48,9 @@ static int64_t source_row(const MatrixShape *m, int64_t panel, int lane) {
 
 bool draftline_pack(const MatrixShape *m, const uint8_t *weights, const float *scales, bool interleaved, uint8_t *packed) {
     static const uint8_t padding[MAX_BLOCK];
-    const int64_t blocks = block_count(m), bytes = m->block * m->bits / 8, runs_in_block = m->block / RUN;
+    const int64_t blocks = block_count(m), bytes = m->format.block * m->format.bits / 8, runs_in_block = m->format.block / RUN;
     const Runs runs = runs_of(m, interleaved);
-    const int bits = m->bits, steps_shift = __builtin_ctz(runs.run_bytes / STEP);
+    const int bits = m->format.bits, steps_shift = __builtin_ctz(runs.run_bytes / STEP);
     uint32_t lost_bits = 0;
     *packed = interleaved;
     for (int64_t panel = 0; panel < panel_count(m); panel++) {
@@ -96,4 +97,23 @@ uint8_t draftline_read(const uint8_t *data, int64_t bytes, bool interleaved) {
         }
     }
     return seen;
+}
+
+static void run_in_turn(const Pool *pool, void (*task)(void *, size_t), size_t count, void *data) {
+    for (size_t i = 0; i < count; i++) task(data, i);
+}
+
+const char *draftline_trial_product(int64_t rank, uint8_t *memory, int64_t bytes, bool interleaved) {
+    enum { WIDTH = 2048 };
+    static const float x[WIDTH];
+    const MatrixShape shape = {.outputs = WIDTH, .inputs = WIDTH, .format = {.bits = 8, .block = MAX_BLOCK}};
+    const int64_t each = draftline_packed_bytes(&shape);
+    const char *fault = NULL;
+    for (int64_t at = 0; at + each <= bytes && !fault; at += each) {
+        float y[WIDTH];
+        memory[at] = interleaved;
+        const Linear linear = {.shape = shape, .packed = memory + at, .x = x, .rows = 1, .y = y};
+        fault = run_linear(find_instruction_set(rank), &(Pool){run_in_turn, 1}, &linear);
+    }
+    return fault;
 }

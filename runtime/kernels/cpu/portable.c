@@ -22,7 +22,7 @@ INLINE void store_halves(uint16_t *target, Floats x) {
 }
 
 static void multiply_rows(const Block *b, const Activations *x, int rows, int runs, int bits, float (*sums)[PANEL]) {
-    const uint8_t *table = level_table(b->uneven);
+    const uint8_t *table = b->codebook;
     for (int row = 0; row < rows; row++)
         for (int lane = 0; lane < PANEL; lane++) {
             int32_t dot = x[row].offset;

@@ -1,5 +1,6 @@
 /* The layers of recurrence.h. */
-static void convolve(const Convolution *c, const int32_t *history, int segment, int first, int count) {
+static void convolution(const Convolution *c, const int32_t *history, int segment, int first, int most) {
+    const int count = MIN(most, c->channels - first);
     const History *h = history_of(history, segment);
     const int settled = settled_rows(&c->slots, h);
     for (int row = 0; row < h->rows; row++) {
@@ -9,7 +10,7 @@ static void convolve(const Convolution *c, const int32_t *history, int segment, 
             const float *x = earlier_input(c, history, h, row, back), *weights = c->weights + back * c->channels + first;
             if (x) for (int i = 0; i < count; i++) y[i] = fused_float(weights[i], x[first + i], y[i]);
         }
-        if (c->gate) for (int i = 0; i < count; i++) y[i] = activate(y[i], GATE_SILU);
+        if (c->gate) for (int i = 0; i < count; i++) y[i] = activate(y[i], c->gate);
         if (row >= settled)
             memcpy(logged_in(&c->slots, h->target, row - settled) + first, earlier_input(c, history, h, row, 0) + first, count * sizeof *y);
     }
@@ -50,7 +51,7 @@ INLINE void find_update(const DeltaRule *d, StateRow *tile, float *step, int col
 }
 
 /* `scratch` has a row of the log and a query for each of the segment's rows. */
-static void apply_delta_rule(const DeltaRule *d, const int32_t *history, int segment, int head, float *scratch) {
+static void delta_rule(const DeltaRule *d, const int32_t *history, int segment, int head, float *scratch) {
     const History *h = history_of(history, segment);
     const int *parents = parent_rows(history, h), settled = settled_rows(&d->slots, h), dim = d->key_dim, width = logged_width(d);
     float *queries = scratch + h->rows * width;
@@ -84,4 +85,12 @@ static void apply_delta_rule(const DeltaRule *d, const int32_t *history, int seg
     }
     for (int row = settled; row < h->rows; row++)
         memcpy(logged_in(&d->slots, h->target, row - settled) + head * width, scratch + row * width, width * sizeof *scratch);
+}
+
+static void recur(const Recurrent *r, const int32_t *history, int segment, int part, float *scratch) {
+    enum { CONVOLUTION, DELTA_RULE }; /* as in RECURRENT_STEPS */
+    switch (r->kind) {
+        case CONVOLUTION: convolution(r->layer, history, segment, part * r->part_width, r->part_width); break;
+        case DELTA_RULE: delta_rule(r->layer, history, segment, part, scratch); break;
+    }
 }

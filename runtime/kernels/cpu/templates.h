@@ -12,4 +12,4 @@ INLINE void store_floats(float *target, Floats v) { memcpy(target, &v, sizeof v)
 #include "rows_template.h"
 
 #define TEMPLATE_FUNCTIONS \
-    sizeof(Activations), quantize_row, multiply_panel, store_head, attend, operate_on_row, convolve, apply_delta_rule
+    sizeof(Activations), quantize_row, multiply_panel, store_head, attend, operate_on_row, recur

@@ -52,7 +52,7 @@ template <int BITS, int BLOCK> INLINE void multiply_levels(const Matrix &m, int 
     load_weights(m, panel, 0, weights);
     _Pragma("unroll 1") for (int span = 0; span < spans; span++) {
         SpanProducts<BLOCKS, 1> products;
-        multiply_span(weights, m.uneven, x, 0, span, products);
+        multiply_span(weights, m.format, x, 0, span, products);
         load_weights(m, panel, least(span + 1, spans - 1), weights);
         add_products(products, span, blocks, sums);
     }

@@ -73,7 +73,7 @@ template <int BITS, int BLOCK, int TILES, bool QUANTIZES> INLINE void multiply(c
             SpanProducts<BLOCKS, TILES> products;
             if (span == spans - 1) load_residuals(l, panel, 0, rows, residuals);
             if (span < spans) {
-                multiply_span(weights, m.uneven, x, 0, span, products);
+                multiply_span(weights, m.format, x, 0, span, products);
                 const bool has_more = span + warps < spans;
                 if (has_more || panel + 1 < end_panel) load_weights(m, has_more ? panel : panel + 1, has_more ? span + warps : warp, weights);
             }

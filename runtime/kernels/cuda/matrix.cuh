@@ -16,7 +16,8 @@ enum { PANEL = 16 };
 struct Matrix {
     const uint4 *levels;
     const uint32 *scales; /* [panel][block][g]: two bfloat16, with output g in the low half */
-    int outputs, inputs, bits, block, gated, uneven;
+    int outputs, inputs, gated;
+    WeightFormat format;
 };
 
 /* y = residual + gate(bias + matrix * x). The blocks that complete the next product's input may quantize it. */
@@ -44,22 +45,15 @@ template <int BLOCKS, int TILES> struct SpanProducts {
  * waits on a branch. */
 INLINE int place_in_span(int span, int each, int n, int count) { return count % each ? least(n, count - 1 - span * each) : n; }
 
-INLINE constexpr uint32 table_word(bool uneven, int word) {
-    constexpr uint8 tables[2][16] = {EVEN_LEVELS, UNEVEN_LEVELS};
-    uint32 bytes = 0;
-    for (int i = 0; i < 4; i++) bytes |= (uint32)(tables[uneven][4 * word + i] + ZERO_POINT - ZERO_OF_FOUR_BITS) << 8 * i;
-    return bytes;
-}
-
 /* The bytes that the lowest four levels stand for. A permutation reads 8 of the 16, and a third chooses. */
-INLINE uint32 expand(uint32 levels, bool uneven) {
-    const auto word = [&](int n) { return uneven ? table_word(true, n) : table_word(false, n); };
+INLINE uint32 expand(uint32 levels, const WeightFormat &format) {
+    const auto word = [&](int n) { return format.codebook[n] + 0x01010101u * (ZERO_POINT - ZERO_OF_FOUR_BITS); };
     const uint32 low = __byte_perm(word(0), word(1), levels & 0x7777), high = __byte_perm(word(2), word(3), levels & 0x7777);
     return __byte_perm(low, high, (levels >> 1 & 0x4444) | 0x3210);
 }
 
 template <int BITS, int BLOCK, int TILES, int SPAN>
-INLINE void multiply_span(const SpanWeights<BITS, BLOCK, SPAN> &weights, bool uneven, const Quantized &x, int first_row, int span,
+INLINE void multiply_span(const SpanWeights<BITS, BLOCK, SPAN> &weights, const WeightFormat &format, const Quantized &x, int first_row, int span,
                           SpanProducts<SPAN / BLOCK, TILES> &out) {
     constexpr int UNITS = SPAN / UNIT, LOADS = BITS / 4, BLOCKS = SPAN / BLOCK;
     const int units = ceil_div(x.inputs, UNIT), blocks = ceil_div(x.inputs, BLOCK);
@@ -87,8 +81,8 @@ INLINE void multiply_span(const SpanWeights<BITS, BLOCK, SPAN> &weights, bool un
                     mma_u8_s8(sums, w.x, w.z, w.y, w.w, b0, b1);
                 } else {
                     const uint32 upper = step ? w.z : w.x, lower = step ? w.w : w.y;
-                    mma_u8_s8(sums, expand(upper, uneven), expand(lower, uneven), expand(upper >> 16, uneven),
-                              expand(lower >> 16, uneven), b0, b1);
+                    mma_u8_s8(sums, expand(upper, format), expand(lower, format), expand(upper >> 16, format),
+                              expand(lower >> 16, format), b0, b1);
                 }
             }
         }

@@ -1,16 +1,16 @@
-/* The layers of recurrence.h. blockIdx.x is a segment. */
+/* The layers of recurrence.h. blockIdx.x is a segment, blockIdx.y is one of the layer's parts, and a thread has a column. */
 #pragma once
 
 #include "pass.cuh"
 #include "recurrence.h"
 
-struct Convolving {
+template <typename Layer> struct Recurring {
     const Pass *pass_table;
-    Convolution layer;
+    Layer layer;
 };
 
 /* A thread has a channel. */
-INLINE void convolve(const Convolving &given) {
+INLINE void convolution(const Recurring<Convolution> &given) {
     const Convolution &c = given.layer;
     const int *history = given.pass_table->list(given.pass_table->history_at), channel = blockIdx.y * blockDim.x + threadIdx.x;
     wait_for_earlier_launches();
@@ -22,7 +22,7 @@ INLINE void convolve(const Convolving &given) {
         float y = c.bias ? c.bias[channel] : 0.0f;
         for (int back = 0; back < c.taps; back++)
             if (const float *x = earlier_input(&c, history, h, row, back)) y = fused_float(c.weights[back * c.channels + channel], x[channel], y);
-        c.y[place] = c.gate ? activate(y, GATE_SILU) : y;
+        c.y[place] = c.gate ? activate(y, c.gate) : y;
         if (row >= settled) logged_in(&c.slots, h->target, row - settled)[channel] = c.x[place];
     }
     for (int back = 0; back < c.taps - 1; back++) {
@@ -31,15 +31,10 @@ INLINE void convolve(const Convolving &given) {
     }
 }
 
-struct Recurring {
-    const Pass *pass_table;
-    DeltaRule layer;
-};
-
 #define FOR_EACH_KEY_VALUE(i) UNROLL for (int i = 0; i < MAX_KEY_DIM; i++) if (i < d.key_dim)
 
 /* A block has a head, and a thread keeps one column of its state in registers. */
-INLINE void apply_delta_rule(const Recurring &given) {
+INLINE void delta_rule(const Recurring<DeltaRule> &given) {
     __shared__ float key[MAX_KEY_DIM], query[MAX_KEY_DIM];
     const DeltaRule &d = given.layer;
     const int *history = given.pass_table->list(given.pass_table->history_at), head = blockIdx.y, column = threadIdx.x;

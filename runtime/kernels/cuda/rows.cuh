@@ -17,7 +17,7 @@ INLINE void embed(const Embed &e) {
     if (blockIdx.x >= e.pass_table->counts[ALL_ROWS]) return wait_for_earlier_launches();
     const int token = e.pass_table->row(blockIdx.x).token, panel = token / PANEL, g = token % 8, half = token % PANEL / 8;
     const int column = blockIdx.y * blockDim.x + threadIdx.x, i = least(column, m.inputs - 1);
-    if (m.bits == 32) {
+    if (m.format.bits == 32) {
         const float value = ((const float *)m.levels)[((int64)panel * ceil_div(m.inputs, UNIT) * UNIT + i) * PANEL + 2 * g + half];
         wait_for_earlier_launches();
         if (column < m.inputs) e.y[blockIdx.x * m.inputs + i] = value;
@@ -25,7 +25,7 @@ INLINE void embed(const Embed &e) {
     }
     const int64 step = (int64)panel * ceil_div(m.inputs, UNIT) * 2 + i / STEP;
     const uint8 level = ((const uint8 *)(m.levels + step * WARP + 4 * g + i % STEP / 8))[8 * half + i % 8];
-    const uint32 pair = m.scales[((int64)panel * ceil_div(m.inputs, m.block) + i / m.block) * 8 + g];
+    const uint32 pair = m.scales[((int64)panel * ceil_div(m.inputs, m.format.block) + i / m.format.block) * 8 + g];
     wait_for_earlier_launches();
     if (column < m.inputs) e.y[blockIdx.x * m.inputs + i] = (level - 128.0f) * bits_float(half ? pair & 0xFFFF0000 : pair << 16);
 }
@@ -57,8 +57,6 @@ INLINE void normalize(const Normalize &n) {
     if (n.next_product.levels) quantize_rows(n.next_product, n.gain ? n.y : n.x, row, 1);
 }
 
-enum { COPY, ADD, MULTIPLY, SILU };
-
 /* Writes `width` columns of y. Each pointer is to its operand's first column. */
 struct Elementwise {
     const Pass *pass_table;
@@ -78,7 +76,7 @@ INLINE void elementwise(const Elementwise &e) {
     const int64 source = e.selects ? e.pass_table->list(e.pass_table->wanted_at)[row] : row;
     if (const int i = blockIdx.y * blockDim.x + threadIdx.x; i < e.width) {
         const float a = e.a[source * e.a_width + i], b = e.b ? e.b[row * e.b_width + (e.b_width == 1 ? 0 : i)] : e.factor;
-        e.y[row * e.y_width + i] = e.kind == ADD ? a + b : e.kind == MULTIPLY ? a * b : e.kind == SILU ? activate(a, GATE_SILU) : a;
+        e.y[row * e.y_width + i] = elementwise_value(e.kind, a, b);
     }
 }
 

@@ -50,7 +50,7 @@ template <int BITS, int BLOCK> INLINE void start_staging(const Matrix &m, int pa
 }
 
 template <int BITS, int BLOCK>
-INLINE void multiply_stage(const StagedWeights<BITS, BLOCK> &staged, bool uneven, StagedInputs<BLOCK> &inputs, int stage,
+INLINE void multiply_stage(const StagedWeights<BITS, BLOCK> &staged, const WeightFormat &format, StagedInputs<BLOCK> &inputs, int stage,
                            int blocks, float (&sums)[WIDE_TILES][4]) {
     constexpr int BLOCKS = STAGE_INPUTS / BLOCK, TILES = most(1, 4 / BLOCKS);
     SpanWeights<BITS, BLOCK, STAGE_INPUTS> weights;
@@ -60,7 +60,7 @@ INLINE void multiply_stage(const StagedWeights<BITS, BLOCK> &staged, bool uneven
     const Quantized x = {(signed char *)inputs.levels, (BlockScale *)inputs.scales, nullptr, 0, STAGE_INPUTS, BLOCK, WIDE_ROWS};
     UNROLL for (int tile = 0; tile < WIDE_TILES; tile += TILES) {
         SpanProducts<BLOCKS, TILES> products;
-        multiply_span(weights, uneven, x, 8 * tile, 0, products);
+        multiply_span(weights, format, x, 8 * tile, 0, products);
         add_products(products, stage, blocks, sums + tile);
     }
 }
@@ -88,7 +88,7 @@ template <int BITS, int BLOCK> INLINE void multiply_wide(const Linear &l) {
         if (const int later = stage + STAGES - 1; later < stages)
             start_staging(m, panel, later, weights[spent]), start_staging(l.x, first_row, later, inputs[spent]);
         close_copy_group();
-        multiply_stage(weights[place], m.uneven, inputs[place], stage, ceil_div(m.inputs, BLOCK), sums);
+        multiply_stage(weights[place], m.format, inputs[place], stage, ceil_div(m.inputs, BLOCK), sums);
         spent = place, place = place + 1 < STAGES ? place + 1 : 0;
     }
     if (first_panel + warp < panels) {

@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from draftline.backends.gpu import driver
-from draftline.backends.tensorrt import engines, library
+from draftline.devices.nvidia import driver
+from draftline.devices.tensorrt import engines, library
 from gpu.double.cuda import Driver, MisuseError
 from gpu.double.tensorrt import make_module
 

@@ -13,7 +13,7 @@ from itertools import count
 import numpy as np
 from cuda.bindings import driver as real
 
-from draftline.backends.gpu.driver import bindings_version
+from draftline.devices.nvidia.driver import bindings_version
 
 OK = (real.CUresult.CUDA_SUCCESS,)
 UNWRITTEN = 0xFF

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx_ir as ir
 
-from draftline.backends.onnx_runtime import ort
+from draftline.devices.onnxruntime.library import ort
 from gpu.double.cuda import require
 
 FUSED_OPERATORS = {"Attention", "RMSNormalization", "RotaryEmbedding", "TensorScatter"}

@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import pytest
 
-from draftline.backends.gpu_kernels import compiler
-from draftline.backends.gpu_kernels.arguments import KERNELS
-from draftline.backends.gpu_kernels.kernels import Kernels
+from draftline.devices.cuda import compiler
+from draftline.devices.cuda.arguments import KERNELS
+from draftline.devices.cuda.kernels import Kernels
 from gpu.double import fake_gpu
 
 HERE = Path(__file__).parent

@@ -1,9 +1,8 @@
 """A mixture of experts, in each way that checkpoints store one."""
 
-from draftline_export.checkpoints.tensors import Fused, Matrix, Tensor
-from draftline_export.models.branches import Mixture, Mlp
+from draftline_export.checkpoints.tensors import Fused, SourceMatrix, Tensor
+from draftline_export.models.branches import Mixture, Mlp, Routing
 from draftline_export.models.families.llama import Llama
-from draftline_export.models.layers import Routing
 
 
 def mixture(
@@ -19,19 +18,19 @@ def mixture(
     if routing.count > count:
         raise family.config.error(f"each token takes {routing.count} of only {count} experts")
 
-    def fused(name: str, alias: str | None, shape: tuple[int, int], *parts: str) -> Matrix:
+    def fused(name: str, alias: str | None, shape: tuple[int, int], *parts: str) -> SourceMatrix:
         separate = tuple(
             Tensor(f"{module}.{n}.{part}.weight", shape) for n in range(count) for part in parts
         )
         whole = (count, len(parts) * shape[0], shape[1])
         tensor = Fused(f"{module}.{name}", whole, alias, separate=separate)
-        return Matrix(tensor.name, (tensor,), experts=count)
+        return SourceMatrix(tensor.name, (tensor,), experts=count)
 
     first, second = aliases or (None, None)
     gate_up = fused("gate_up_proj", first, (inner, hidden), "gate_proj", "up_proj")
     down = fused("down_proj", second, (hidden, inner), "down_proj")
     # A rounded router would choose other experts, which costs far more than its bytes.
-    scores = Matrix(router.name, (router,), exact=True)
+    scores = SourceMatrix(router.name, (router,), exact=True)
     return Mixture(scores, routing, Mlp(gate_up, down, family.activation))
 
 

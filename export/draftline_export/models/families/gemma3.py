@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from draftline_export.checkpoints.config import Config
 from draftline_export.models.families.llama import Llama
-from draftline_export.models.layers import Attention
+from draftline_export.models.layers import AttentionSpec
 from draftline_export.models.network import Architecture, Block
 
 
@@ -43,7 +43,7 @@ class Gemma3(Llama):
             after_mlp=self.norm(f"{layer}.post_feedforward_layernorm"),
         )
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         scale = self.config.positive("query_pre_attn_scalar") ** -0.5
         attention = replace(super().attention(index, module), scale=scale)
         return self.with_head_norms(attention, f"{module}.q_norm", f"{module}.k_norm")

@@ -6,19 +6,13 @@ from typing import ClassVar
 import numpy as np
 
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.tensors import Derived, Matrix, Tensor
-from draftline_export.models.branches import FeedForward, SelfAttention
+from draftline_export.checkpoints.tensors import Derived, SourceMatrix, Tensor
+from draftline_export.models import gemma4_layers
+from draftline_export.models.branches import FeedForward, Routing, SelfAttention
 from draftline_export.models.families.experts import mixture
 from draftline_export.models.families.gemma3 import Gemma3
 from draftline_export.models.families.llama import FULL, SLIDING, Llama
-from draftline_export.models.gemma4_layers import (
-    Gemma4Block,
-    LayerInput,
-    MlpAndMixture,
-    SharingAttention,
-    WithLayerInputs,
-)
-from draftline_export.models.layers import Attention, Norm, Routing
+from draftline_export.models.layers import AttentionSpec, NormSpec
 from draftline_export.models.network import Architecture, Block
 
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
@@ -61,9 +55,9 @@ class Gemma4(Gemma3):
         config.expect("vocab_size_per_layer_input", model.embedding.outputs)
         table = Tensor("model.embed_tokens_per_layer.weight", (model.embedding.outputs, width))
         projection = self.stack("model", self.hidden, per_layer_model_projection=width)
-        return WithLayerInputs(
+        return gemma4_layers.WithLayerInputs(
             **vars(model),
-            table=Matrix(table.name, (table,), sensitive=True),
+            table=SourceMatrix(table.name, (table,), sensitive=True),
             projection=projection.scaled(self.hidden**-0.5),
             projection_norm=self.norm(
                 "model.per_layer_projection_norm", self._per_layer
@@ -73,13 +67,15 @@ class Gemma4(Gemma3):
     def block(self, index: int, layer: str) -> Block:
         own = None
         if self._per_layer:
-            own = LayerInput(
+            own = gemma4_layers.LayerInput(
                 self.stack(layer, self.hidden, per_layer_input_gate=self._per_layer),
                 self.stack(layer, self._per_layer, per_layer_projection=self.hidden),
                 self.norm(f"{layer}.post_per_layer_input_norm"),
             )
         scalar = Tensor(f"{layer}.layer_scalar", (1,))
-        return Gemma4Block(**vars(super().block(index, layer)), layer_input=own, scalar=scalar)
+        return gemma4_layers.Gemma4Block(
+            **vars(super().block(index, layer)), layer_input=own, scalar=scalar
+        )
 
     def self_attention(self, index: int, module: str) -> SelfAttention:
         attention, slides = self.attention(index, module), self.slides(index)
@@ -92,7 +88,7 @@ class Gemma4(Gemma3):
                 f"ones.{keys}", (keys,), wholes=(), derive=lambda: np.ones(keys, np.float32)
             )
             value_norm = replace(self.norm(module), weight=ones, groups=attention.kv_heads)
-        return SharingAttention(
+        return gemma4_layers.SharingAttention(
             qkv=self.stack(module, self.hidden, bias=False, **outputs),
             attention=attention,
             output=self.stack(module, queries, o_proj=self.hidden),
@@ -100,7 +96,7 @@ class Gemma4(Gemma3):
             kind=SLIDING if slides else FULL,
         )
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         sized = Gemma4(
             Config({**self.config.values, **self._head_sizes(index)}, self.config.where),
             self.context,
@@ -110,7 +106,7 @@ class Gemma4(Gemma3):
         attention = self.with_head_norms(attention, f"{module}.q_norm", f"{module}.k_norm")
         return attention if index < self.unshared else self.sharing(attention, index)
 
-    def sharing(self, attention: Attention, index: int) -> Attention:
+    def sharing(self, attention: AttentionSpec, index: int) -> AttentionSpec:
         alike = [n for n in range(self.unshared) if self.slides(n) == self.slides(index)]
         if not alike or self._head_sizes(index) != self._head_sizes(alike[-1]):
             raise self.config.error(
@@ -132,11 +128,11 @@ class Gemma4(Gemma3):
         )
         gain = Tensor(f"{layer}.router.scale", (self.hidden,), scale=self.hidden**-0.5)
         experts = mixture(self, router, f"{layer}.experts", inner, routing)
-        return MlpAndMixture(
+        return gemma4_layers.MlpAndMixture(
             mlp,
             self.norm(f"{layer}.post_feedforward_layernorm_1"),
             self.norm(f"{layer}.pre_feedforward_layernorm_2"),
-            replace(experts, router_norm=Norm(gain, self.norm(layer).epsilon)),
+            replace(experts, router_norm=NormSpec(gain, self.norm(layer).epsilon)),
             self.norm(f"{layer}.post_feedforward_layernorm_2"),
         )
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 from draftline_export.checkpoints.tensors import Tensor
-from draftline_export.models.branches import FeedForward, Mlp, SelfAttention
+from draftline_export.models.branches import FeedForward, Mlp, Routing, SelfAttention
 from draftline_export.models.families.experts import mixture
 from draftline_export.models.families.llama import Llama
-from draftline_export.models.layers import Attention, Norm, Routing
+from draftline_export.models.layers import AttentionSpec, NormSpec
 from draftline_export.models.network import Architecture
 
 
@@ -18,7 +18,7 @@ class Granite(Llama):
         scale = self._multiplier("embedding_multiplier")
         return replace(super().describe(name), embedding_scale=scale)
 
-    def final_norm(self) -> Norm:
+    def final_norm(self) -> NormSpec:
         """The head may be the embedding too, so this scales the logits."""
         norm, scale = super().final_norm(), 1 / self._multiplier("logits_scaling")
         return replace(norm, weight=replace(norm.weight, scale=scale))
@@ -27,7 +27,7 @@ class Granite(Llama):
         mixer = super().self_attention(index, module)
         return replace(mixer, output=mixer.output.scaled(self._multiplier("residual_multiplier")))
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         scale = self._multiplier("attention_multiplier")
         return replace(super().attention(index, module), scale=scale)
 

@@ -5,17 +5,12 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.tensors import Matrix, Tensor
-from draftline_export.models.branches import (
-    FeedForward,
-    Mixer,
-    Mlp,
-    SelfAttention,
-    ShortConvolution,
-)
+from draftline_export.checkpoints.tensors import SourceMatrix, Tensor
+from draftline_export.models.branches import FeedForward, Mixer, Mlp, SelfAttention
 from draftline_export.models.families.llama import FULL, SLIDING, Llama
-from draftline_export.models.layers import Attention, Convolution, Norm
+from draftline_export.models.layers import AttentionSpec, NormSpec
 from draftline_export.models.network import Block
+from draftline_export.models.recurrent_layers import ConvolutionSpec, ShortConvolution
 
 _CONVOLUTION = "conv"
 _OLDER_KEYS = {"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"}
@@ -38,7 +33,7 @@ class Lfm2(Llama):
         usual = {new: config.values[old] for old, new in _OLDER_KEYS.items() if config.has(old)}
         super().__init__(Config({**config.values, **usual}, config.where), context)
 
-    def final_norm(self) -> Norm:
+    def final_norm(self) -> NormSpec:
         return self.norm("model.embedding_norm")
 
     def block(self, index: int, layer: str) -> Block:
@@ -67,7 +62,7 @@ class Lfm2(Llama):
         )
         return ShortConvolution(
             projection=self.stack(module, hidden, bias=bool(bias), in_proj=3 * hidden),
-            convolution=Convolution.from_torch(taps, bias),
+            convolution=ConvolutionSpec(taps, bias),
             output=self.stack(module, hidden, bias=bool(bias), out_proj=hidden),
         )
 
@@ -75,7 +70,7 @@ class Lfm2(Llama):
         mixer = super().self_attention(index, module)
         return replace(mixer, output=self.stack(module, mixer.output.inputs, out_proj=self.hidden))
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         attention = super().attention(index, module)
         return self.with_head_norms(attention, f"{module}.q_layernorm", f"{module}.k_layernorm")
 
@@ -136,9 +131,9 @@ class Lfm3(Lfm2):
         gate = Tensor(
             f"{module}.gate_proj.weight", (self.heads, self.hidden), f"{module}.g_proj.weight"
         )
-        return replace(mixer, gate=Matrix(f"{module}.gate", (gate,), sensitive=True))
+        return replace(mixer, gate=SourceMatrix(f"{module}.gate", (gate,), sensitive=True))
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         attention = Llama.attention(self, index, module)
         return self.with_head_norms(attention, f"{module}.q_norm", f"{module}.k_norm")
 

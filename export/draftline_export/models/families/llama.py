@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from draftline.program.steps import Activation
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.tensors import Matrix, Tensor
+from draftline_export.checkpoints.tensors import SourceMatrix, Tensor
 from draftline_export.models.branches import FeedForward, Mixer, Mlp, SelfAttention
-from draftline_export.models.layers import Activation, Attention, Norm
+from draftline_export.models.layers import AttentionSpec, NormSpec
 from draftline_export.models.network import Architecture, Block
 from draftline_export.models.rope import Rope, read_rope, rope_section, rope_type
 
@@ -64,7 +65,7 @@ class Llama:
             head=embedding if tied else self._table("lm_head"),
         )
 
-    def final_norm(self) -> Norm:
+    def final_norm(self) -> NormSpec:
         return self.norm("model.norm")
 
     def check(self) -> None:
@@ -109,12 +110,12 @@ class Llama:
         gate_up = self.stack(module, self.hidden, gate_proj=inner, up_proj=inner)
         return Mlp(gate_up, self.stack(module, inner, down_proj=self.hidden), self.activation)
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         scale, rope = self.head_dim**-0.5, self.rope(index)
         window = self.config.size("sliding_window") if self.slides(index) else None
-        return Attention(self.heads, self.kv_heads, self.head_dim, scale, rope, window)
+        return AttentionSpec(self.heads, self.kv_heads, self.head_dim, scale, rope, window)
 
-    def with_head_norms(self, attention: Attention, query: str, key: str) -> Attention:
+    def with_head_norms(self, attention: AttentionSpec, query: str, key: str) -> AttentionSpec:
         query_norm, key_norm = (self.norm(name, attention.head_dim) for name in (query, key))
         return replace(attention, query_norm=query_norm, key_norm=key_norm)
 
@@ -162,18 +163,20 @@ class Llama:
         in_attention = projection in ("q_proj", "k_proj", "v_proj", "o_proj")
         return self.config.get("attention_bias" if in_attention else "mlp_bias", bool, False)
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
+    def norm(self, name: str, size: int | None = None) -> NormSpec:
         epsilon = self.config.get("rms_norm_eps", float, 1e-6)
-        return Norm(Tensor(f"{name}.weight", (size or self.hidden,)), epsilon, self.norm_offset)
+        return NormSpec(Tensor(f"{name}.weight", (size or self.hidden,)), epsilon, self.norm_offset)
 
-    def stack(self, module: str, inputs: int, *, bias: bool = False, **outputs: int) -> Matrix:
+    def stack(
+        self, module: str, inputs: int, *, bias: bool = False, **outputs: int
+    ) -> SourceMatrix:
         sizes = outputs.items()
         weights = [Tensor(f"{module}.{n}.weight", (size, inputs)) for n, size in sizes]
         biases = [
             Tensor(f"{module}.{n}.bias", (size,)) for n, size in sizes if bias or self.has_bias(n)
         ]
-        return Matrix(f"{module}.{'+'.join(outputs)}", tuple(weights), tuple(biases))
+        return SourceMatrix(f"{module}.{'+'.join(outputs)}", tuple(weights), tuple(biases))
 
-    def _table(self, name: str, alias: str | None = None) -> Matrix:
+    def _table(self, name: str, alias: str | None = None) -> SourceMatrix:
         tensor = Tensor(f"{name}.weight", (self.config.size("vocab_size"), self.hidden), alias)
-        return Matrix(name, (tensor,), sensitive=True)
+        return SourceMatrix(name, (tensor,), sensitive=True)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from draftline.bundle.rotation import QueryAngles
+from draftline.program.rotation import QueryAngles
 from draftline_export.checkpoints.config import Config
 from draftline_export.models.families.llama import Llama
-from draftline_export.models.layers import Attention
+from draftline_export.models.layers import AttentionSpec
 
 
 class Mistral(Llama):
@@ -33,7 +33,7 @@ class Ministral3(Llama):
     def slides(self, index: int) -> bool:
         return self.config.has("sliding_window")
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         section = super().rope_section(index)
         growth = section.get("llama_4_scaling_beta", float)
         queries = QueryAngles(0, growth, section.size("original_max_position_embeddings"))

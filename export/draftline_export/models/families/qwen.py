@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from draftline_export.models.branches import FeedForward
 from draftline_export.models.families.experts import qwen_mixture
 from draftline_export.models.families.llama import Llama
-from draftline_export.models.layers import Attention
+from draftline_export.models.layers import AttentionSpec
 
 
 class Qwen2(Llama):
@@ -47,7 +47,7 @@ class Qwen3(Qwen2):
     def has_bias(self, projection: str) -> bool:
         return Llama.has_bias(self, projection)
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         attention = super().attention(index, module)
         return self.with_head_norms(attention, f"{module}.q_norm", f"{module}.k_norm")
 

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.bundle.kernel_format import MAX_KEY_DIM, MAX_VALUE_DIM, VALUE_TILE
+from draftline.program.steps import MAX_KEY_DIM, MAX_VALUE_DIM, VALUE_TILE
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.tensors import Derived, Matrix, Tensor
-from draftline_export.models.branches import DeltaNet, FeedForward, Mixer, SelfAttention
+from draftline_export.checkpoints.tensors import Derived, SourceMatrix, Tensor
+from draftline_export.models.branches import FeedForward, Mixer, SelfAttention
 from draftline_export.models.families.experts import qwen_mixture
 from draftline_export.models.families.llama import FULL, Llama
-from draftline_export.models.layers import Attention, Convolution, DeltaRule, Gate
+from draftline_export.models.layers import AttentionSpec, Gate
+from draftline_export.models.recurrent_layers import ConvolutionSpec, DeltaNet, DeltaRuleSpec
 
 LINEAR = "linear_attention"
 _RULE_KEYS = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
@@ -57,13 +58,13 @@ class Qwen35(Llama):
 
         return replace(
             mixer,
-            qkv=Matrix(
+            qkv=SourceMatrix(
                 qkv.name, half(0, qkv.parts) + qkv.parts[1:], half(0, qkv.biases) + qkv.biases[1:]
             ),
-            gate=Matrix(f"{module}.gate", half(1, qkv.parts), half(1, qkv.biases)),
+            gate=SourceMatrix(f"{module}.gate", half(1, qkv.parts), half(1, qkv.biases)),
         )
 
-    def attention(self, index: int, module: str) -> Attention:
+    def attention(self, index: int, module: str) -> AttentionSpec:
         attention = super().attention(index, module)
         return self.with_head_norms(attention, f"{module}.q_norm", f"{module}.k_norm")
 
@@ -116,11 +117,11 @@ class Qwen35(Llama):
         rates = Derived(f"{module}.rates", (heads,), wholes=(logarithms,), derive=np.exp)
         return DeltaNet(
             qkv=self.stack(module, hidden, in_proj_qkv=channels),
-            convolution=Convolution.from_torch(taps, activation="silu"),
+            convolution=ConvolutionSpec(taps, activation="silu"),
             strengths_and_steps=replace(
                 self.stack(module, hidden, in_proj_b=heads, in_proj_a=heads), sensitive=True
             ),
-            rule=DeltaRule(key_heads, heads, key_dim, value_dim, rates, step_bias),
+            rule=DeltaRuleSpec(key_heads, heads, key_dim, value_dim, rates, step_bias),
             norm=replace(self.norm(f"{module}.norm", value_dim), offset=0.0).for_each_of(heads),
             gate=self.stack(module, hidden, in_proj_z=values),
             activation=self.output_gate(),

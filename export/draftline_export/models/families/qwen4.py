@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import ClassVar
 
-from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.checkpoints.tensors import SourceMatrix
 from draftline_export.models.families.llama import FULL
 from draftline_export.models.families.qwen3_5 import LINEAR, Qwen35
-from draftline_export.models.layers import Gate, Lowering, Norm, V
-from draftline_export.models.network import Architecture, Block, Narrow
+from draftline_export.models.layers import Gate, NormSpec, Operators, V
+from draftline_export.models.network import Architecture, Block
 
 STREAMS = "several residual streams"
 
@@ -22,19 +22,19 @@ class _Connection:
     """Between the streams, once they are normalized, and a branch."""
 
     streams: int
-    down: Matrix
-    up: Matrix
-    shares: Matrix | None
+    down: SourceMatrix
+    up: SourceMatrix
+    shares: SourceMatrix | None
     """Of the branch's result, for each stream. The last connection only reads."""
     feature = STREAMS
 
-    def read(self, ops: Lowering[V], normalized: V) -> V:
+    def read(self, ops: Operators[V], normalized: V) -> V:
         gates = ops.linear(ops.silu(ops.linear(normalized, self.down)), self.up)
         gated, width = ops.gate(normalized, gates, "sigmoid"), self.up.outputs // self.streams
         each = (ops.columns(gated, n * width, (n + 1) * width) for n in range(self.streams))
         return ops.multiply(reduce(ops.add, each), 1 / self.streams)
 
-    def write(self, ops: Lowering[V], x: V, normalized: V, y: V) -> V:
+    def write(self, ops: Operators[V], x: V, normalized: V, y: V) -> V:
         assert self.shares
         copies = ops.join(*[ops.multiply(y, 2.0)] * self.streams)
         return ops.add(x, ops.gate(copies, ops.linear(normalized, self.shares), "sigmoid"))
@@ -45,18 +45,9 @@ class _StreamsBlock(Block):
     to_mixer: _Connection
     to_mlp: _Connection
 
-    def run(
-        self,
-        ops: Lowering[V],
-        x: V,
-        layer: int,
-        attended: V | None = None,
-        narrow: Narrow[V] = None,
-    ) -> V:
+    def run(self, ops: Operators[V], x: V, layer: int, attended: V | None = None) -> V:
         normalized = ops.normalize(x, self.mixer_norm)
         mixed = self.mixer.mix(ops, self.to_mixer.read(ops, normalized), None, layer)
-        if narrow:
-            x, normalized, mixed = narrow(x), narrow(normalized), narrow(mixed)
         x = self.to_mixer.write(ops, x, normalized, ops.linear(mixed, self.mixer.output))
         normalized = ops.normalize(x, self.mlp_norm)
         y = self.mlp.run(ops, self.to_mlp.read(ops, normalized), None)
@@ -67,11 +58,11 @@ class _StreamsBlock(Block):
 class _WithStreams(Architecture):
     to_head: _Connection
 
-    def first_states(self, ops: Lowering[V]) -> V:
+    def first_states(self, ops: Operators[V]) -> V:
         return ops.join(*[super().first_states(ops)] * self.to_head.streams)
 
-    def logits(self, ops: Lowering[V], narrow: Narrow[V] = None) -> V:
-        final = ops.normalize(ops.wanted_rows(self.final_states(ops, narrow)), self.final_norm)
+    def logits(self, ops: Operators[V]) -> V:
+        final = ops.normalize(ops.wanted_rows(self.final_states(ops)), self.final_norm)
         return ops.linear(self.to_head.read(ops, final), self.head)
 
 
@@ -88,7 +79,7 @@ class Qwen4(Qwen35):
         last = self._connection("model.hyper_connection_mixer")
         return _WithStreams(**vars(model), to_head=replace(last, shares=None))
 
-    def final_norm(self) -> Norm:
+    def final_norm(self) -> NormSpec:
         return self._streams_norm("model.hyper_connection_mixer")
 
     def block(self, index: int, layer: str) -> Block:
@@ -109,7 +100,7 @@ class Qwen4(Qwen35):
         is_sigmoid = self.config.values.get("output_gate_type") == "sigmoid"
         return "sigmoid" if is_sigmoid else super().output_gate()
 
-    def _streams_norm(self, module: str) -> Norm:
+    def _streams_norm(self, module: str) -> NormSpec:
         streams = self.config.size("hc_count", 4)
         return replace(self.norm(f"{module}.hc_norm", streams * self.hidden), groups=streams)
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from draftline.arrays import Floats
 from draftline.bundle.head_format import ASSISTANT, stacked_rows
-from draftline.bundle.rotation import QueryAngles
+from draftline.program.rotation import QueryAngles
+from draftline.program.steps import RowOperation
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.checkpoints.tensors import SourceMatrix
+from draftline_export.models.branches import Routing
 from draftline_export.models.families.gemma4 import Gemma4
 from draftline_export.models.gemma4_layers import SharingAttention, keys_and_values
 from draftline_export.models.heads.base import (
@@ -22,7 +24,7 @@ from draftline_export.models.heads.base import (
     borrowed_norm,
     matrix,
 )
-from draftline_export.models.layers import BORROWED_CACHE, Attention, Lowering, Norm, Routing, V
+from draftline_export.models.layers import BORROWED_CACHE, AttentionSpec, NormSpec, Operators, V
 from draftline_export.models.network import Block
 
 _UNSCORED = -1e4
@@ -31,9 +33,9 @@ _UNSCORED = -1e4
 @dataclass(frozen=True)
 class _TargetCache:
     kind: str
-    norm: Norm
-    projection: Matrix
-    value_norm: Norm
+    norm: NormSpec
+    projection: SourceMatrix
+    value_norm: NormSpec
     feature = BORROWED_CACHE
 
 
@@ -42,24 +44,22 @@ class Assistant(Head):
     kind = ASSISTANT
     caches: tuple[_TargetCache, ...]
     """One for each tap but the last."""
-    embedding: Matrix
+    embedding: SourceMatrix
     embedding_scale: float
-    target_norm: Norm
-    pre_projection: Matrix
-    final_norm: Norm
-    post_projection: Matrix
-    clusters: tuple[Matrix, Routing] | None
+    target_norm: NormSpec
+    pre_projection: SourceMatrix
+    final_norm: NormSpec
+    post_projection: SourceMatrix
+    clusters: tuple[SourceMatrix, Routing] | None
     """Where only the best clusters of tokens get logits, each as an expert of `head`."""
 
-    def logits(self, ops: Lowering[V]) -> V:
+    def logits(self, ops: Operators[V]) -> V:
         states, own = self.inputs(ops)
         starts = range(0, self.tapped_columns, self.hidden)
         *entering, last = (ops.columns(states, at, at + self.hidden) for at in starts)
         for cache, x in zip(self.caches, entering, strict=True):
-            projected, end = (
-                ops.linear(x, cache.projection, norm=cache.norm),
-                cache.projection.outputs,
-            )
+            projected = ops.linear(x, cache.projection, norm=cache.norm)
+            end = cache.projection.outputs
             ops.shared[cache.kind] = keys_and_values(ops, projected, 0, end, cache.value_norm)
         state = ops.add(ops.normalize(last, self.target_norm), own)
         x = ops.linear(
@@ -68,20 +68,22 @@ class Assistant(Head):
         for layer, block in enumerate(self.blocks):
             x = block.run(ops, x, layer)
         final = ops.normalize(x, self.final_norm)
-        ops.emit(ops.linear(final, self.post_projection), self.hidden)
+        ops.emit(ops.linear(final, self.post_projection))
         final = ops.wanted_rows(final)
         if not self.clusters:
             return ops.linear(final, self.head)
         centroids, routing = self.clusters
-        routes = ops.route(ops.linear(final, centroids), routing)
-        return ops.spread(ops.experts(final, self.head, routes), routes, self.head.rows, _UNSCORED)
+        routes = routing.routes(ops, ops.linear(final, centroids))
+        scores = routing.products(ops, final, self.head, routes)
+        width = self.head.rows
+        return ops.step(RowOperation, "spread", scores, routes, factor=_UNSCORED, width=width)
 
     def example(self, tokens: list[int], states: Floats) -> tuple[list[int], Floats]:
         return tokens[1:], stacked_rows(states[:-1], np.empty((0, self.hidden), np.float32))
 
 
 class _Layers(Gemma4):
-    def sharing(self, attention: Attention, index: int) -> Attention:
+    def sharing(self, attention: AttentionSpec, index: int) -> AttentionSpec:
         """Its row is the target's last, and its query belongs to the token after. transformers
         counts its window from that row."""
         earlier = (n for n in range(index) if self.slides(n) == self.slides(index))
@@ -146,7 +148,6 @@ def describe_assistant(setting: Setting) -> tuple[Assistant]:
         taps=(*(depth for depth, *_ in sources.values()), len(target.blocks)),
         depth=setting.max_draft,
         own_columns=hidden,
-        states_out=hidden,
         blocks=tuple(map(block_of, range(family.layers))),
         caches=tuple(
             _TargetCache(kind, borrowed_norm(norm), _without_queries(mixer.qkv), value_norm)
@@ -164,6 +165,6 @@ def describe_assistant(setting: Setting) -> tuple[Assistant]:
     return (assistant,)
 
 
-def _without_queries(qkv: Matrix) -> Matrix:
+def _without_queries(qkv: SourceMatrix) -> SourceMatrix:
     parts, biases = (tuple(map(borrowed, tensors[1:])) for tensors in (qkv.parts, qkv.biases))
-    return Matrix(f"target.{qkv.name}", parts, biases, sensitive=True)
+    return SourceMatrix(f"target.{qkv.name}", parts, biases, sensitive=True)

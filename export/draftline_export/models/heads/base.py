@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from draftline.arrays import Floats
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.tensors import Matrix, Tensor
-from draftline_export.models.layers import Lowering, Norm, V
+from draftline_export.checkpoints.tensors import SourceMatrix, Tensor
+from draftline_export.models.layers import NormSpec, Operators, V
 from draftline_export.models.network import Architecture, Network
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -57,20 +57,20 @@ class Setting:
     def outputs(self) -> int:
         return self.shapes[OFFSETS][0] if OFFSETS in self.shapes else self.target.head.outputs
 
-    def embedding(self, name: str, width: int | None = None) -> Matrix:
+    def embedding(self, name: str, width: int | None = None) -> SourceMatrix:
         """The head's own table if it has one, and else the target's."""
         table = self.target.embedding
         if f"{name}.weight" in self.shapes or width not in (None, self.hidden):
             return matrix(name, table.outputs, width or self.hidden, sensitive=True)
         return _borrow(table, table.outputs)
 
-    def output(self, name: str, width: int | None = None) -> Matrix:
+    def output(self, name: str, width: int | None = None) -> SourceMatrix:
         """The head's own output matrix if it has one, and else the target's."""
         if f"{name}.weight" in self.shapes or width not in (None, self.hidden):
             return matrix(name, self.outputs, width or self.hidden, sensitive=True)
         return _borrow(self.target.head, self.outputs, trimmed=OFFSETS in self.shapes)
 
-    def final_norm(self) -> Norm:
+    def final_norm(self) -> NormSpec:
         return borrowed_norm(self.target.final_norm)
 
     def taps(self, section: Config, key: str, *, at_inputs: bool = False) -> tuple[int, ...]:
@@ -96,7 +96,6 @@ class Head(Network):
     """The most tokens that it drafts in a row."""
     own_columns: int = 0
     """How many follow the target's states in an input row."""
-    states_out: int = 0
     hidden: int = field(repr=False)
 
     @property
@@ -107,7 +106,7 @@ class Head(Network):
     def example(self, tokens: list[int], states: Floats) -> tuple[list[int], Floats]:
         """A pass as its drafter would make it, from a text and the target's states for that."""
 
-    def inputs(self, ops: Lowering[V]) -> tuple[V, V]:
+    def inputs(self, ops: Operators[V]) -> tuple[V, V]:
         """The target's states, and the head's own columns."""
         width = self.tapped_columns + self.own_columns
         rows = ops.states(width)
@@ -118,12 +117,12 @@ class Head(Network):
 
 def matrix(
     name: str, outputs: int, inputs: int, *, bias: bool = False, sensitive: bool = False
-) -> Matrix:
+) -> SourceMatrix:
     biases = (Tensor(f"{name}.bias", (outputs,)),) if bias else ()
-    return Matrix(name, (Tensor(f"{name}.weight", (outputs, inputs)),), biases, sensitive)
+    return SourceMatrix(name, (Tensor(f"{name}.weight", (outputs, inputs)),), biases, sensitive)
 
 
-def project_residuals(ops: Lowering[V], states: V, projection: Matrix) -> V:
+def project_residuals(ops: Operators[V], states: V, projection: SourceMatrix) -> V:
     return ops.multiply(ops.linear(ops.multiply(states, 1 / _HEADROOM), projection), _HEADROOM)
 
 
@@ -131,11 +130,11 @@ def borrowed(tensor: Tensor) -> Borrowed:
     return Borrowed(f"target.{tensor.name}", tensor.shape, whole=tensor)
 
 
-def borrowed_norm(norm: Norm) -> Norm:
+def borrowed_norm(norm: NormSpec) -> NormSpec:
     return replace(norm, weight=borrowed(norm.weight))
 
 
-def _borrow(table: Matrix, rows: int, trimmed: bool = False) -> Matrix:
+def _borrow(table: SourceMatrix, rows: int, trimmed: bool = False) -> SourceMatrix:
     whole, name = table.parts[0], f"target.{table.name}{'.trimmed' if trimmed else ''}"
     part = Borrowed(name, (rows, table.inputs), whole=whole, trimmed=trimmed)
-    return Matrix(name, (part,), sensitive=True)
+    return SourceMatrix(name, (part,), sensitive=True)

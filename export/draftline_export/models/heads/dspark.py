@@ -11,11 +11,11 @@ import numpy as np
 from draftline.arrays import Floats
 from draftline.bundle.head_format import BLOCK, MARKOV, stacked_rows
 from draftline_export.checkpoints.config import Config
-from draftline_export.checkpoints.tensors import Derived, Matrix
+from draftline_export.checkpoints.tensors import Derived, SourceMatrix
 from draftline_export.models.families.qwen import Qwen3
 from draftline_export.models.heads.base import Head, Setting, matrix, project_residuals
 from draftline_export.models.heads.configs import is_from_speculators
-from draftline_export.models.layers import Lowering, Norm, V
+from draftline_export.models.layers import NormSpec, Operators, V
 from draftline_export.models.network import Block
 
 CONFIDENCE = "confidence_head.proj"
@@ -28,16 +28,16 @@ class BlockHead(Head):
     size: int
     """Of the block, whose last `depth` rows predict."""
     mask_token: int
-    embedding: Matrix
-    projection: Matrix
-    hidden_norm: Norm
-    final_norm: Norm
-    confidence: Matrix | None
+    embedding: SourceMatrix
+    projection: SourceMatrix
+    hidden_norm: NormSpec
+    final_norm: NormSpec
+    confidence: SourceMatrix | None
 
-    def context(self, ops: Lowering[V], states: V) -> V:
+    def context(self, ops: Operators[V], states: V) -> V:
         return ops.normalize(project_residuals(ops, states, self.projection), self.hidden_norm)
 
-    def final_states(self, ops: Lowering[V], text: V, in_block: V) -> V:
+    def final_states(self, ops: Operators[V], text: V, in_block: V) -> V:
         """Only the block's rows mean anything. The text's are there for their keys and values."""
         x = ops.embed(self.embedding, 1.0)
         for layer, block in enumerate(self.blocks):
@@ -45,11 +45,11 @@ class BlockHead(Head):
             x = block.run(ops, x, layer, ops.add(text, own))
         return ops.normalize(x, self.final_norm)
 
-    def logits(self, ops: Lowering[V]) -> V:
+    def logits(self, ops: Operators[V]) -> V:
         states, in_block = self.inputs(ops)
         final = self.final_states(ops, self.context(ops, states), in_block)
         if self.confidence:
-            ops.emit(ops.linear(final, self.confidence), 1)
+            ops.emit(ops.linear(final, self.confidence))
         return ops.linear(ops.wanted_rows(final), self.head)
 
     def example(self, tokens: list[int], states: Floats) -> tuple[list[int], Floats]:
@@ -62,13 +62,13 @@ class Markov(Head):
     """From the token before, what to add to a block row's logits, and to its confidence."""
 
     kind = MARKOV
-    embedding: Matrix
-    confidence: Matrix | None
+    embedding: SourceMatrix
+    confidence: SourceMatrix | None
 
-    def logits(self, ops: Lowering[V]) -> V:
+    def logits(self, ops: Operators[V]) -> V:
         x = ops.embed(self.embedding, 1.0)
         if self.confidence:
-            ops.emit(ops.linear(x, self.confidence), 1)
+            ops.emit(ops.linear(x, self.confidence))
         return ops.linear(ops.wanted_rows(x), self.head)
 
     def example(self, tokens: list[int], states: Floats) -> tuple[list[int], Floats]:
@@ -86,7 +86,6 @@ def describe_dspark(setting: Setting) -> list[Head]:
         hidden=setting.hidden,
         taps=(),
         depth=head.depth,
-        states_out=1 if markov_share else 0,
         embedding=matrix(MARKOV_IN, setting.target.embedding.outputs, rank, sensitive=True),
         confidence=markov_share,
         head=matrix(MARKOV_OUT, setting.outputs, rank, sensitive=True),
@@ -124,7 +123,6 @@ def describe_block_head(setting: Setting) -> BlockHead:
         size=size,
         depth=depth,
         own_columns=1,
-        states_out=1 if own_share else 0,
         mask_token=mask,
         embedding=setting.embedding("embed_tokens"),
         projection=matrix("fc", hidden, len(taps) * hidden, sensitive=True),
@@ -168,7 +166,9 @@ def _masked(block: Block, config: Config) -> Block:
     return replace(block, mixer=replace(mixer, attention=attention))
 
 
-def _confidence_shares(setting: Setting, rank: int) -> tuple[Matrix | None, Matrix | None]:
+def _confidence_shares(
+    setting: Setting, rank: int
+) -> tuple[SourceMatrix | None, SourceMatrix | None]:
     """The confidence head is linear, so each graph computes the share of its own input."""
     config, hidden = setting.config, setting.hidden
     if not config.get(
@@ -178,11 +178,11 @@ def _confidence_shares(setting: Setting, rank: int) -> tuple[Matrix | None, Matr
     with_markov = config.get("confidence_head_with_markov", bool, False) and rank > 0
     whole = matrix(CONFIDENCE, 1, hidden + rank * with_markov, bias=True, sensitive=True)
 
-    def share(start: int, width: int) -> Matrix:
+    def share(start: int, width: int) -> SourceMatrix:
         name = f"{CONFIDENCE}.from.{start}"
         part = Derived(
             name, (1, width), wholes=whole.parts, derive=lambda w: w[:, start : start + width]
         )
-        return Matrix(name, (part,), () if start else whole.biases, sensitive=True)
+        return SourceMatrix(name, (part,), () if start else whole.biases, sensitive=True)
 
     return share(0, hidden), share(hidden, rank) if with_markov else None

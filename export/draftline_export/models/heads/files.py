@@ -4,20 +4,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from draftline.errors import ExportError, needs_extra
+from draftline_export.checkpoints import shards
 from draftline_export.checkpoints.checkpoint import Checkpoint
-from draftline_export.checkpoints.shards import (
-    INDEX,
-    SINGLE_FILE,
-    list_shards,
-    read_weight_map,
-    shards_in,
-)
 from draftline_export.checkpoints.sources import Source
 
 _PICKLES_INDEX = "pytorch_model.bin.index.json"
 _FILES = (
     "medusa_lm_head.safetensors",
-    SINGLE_FILE,
+    shards.SINGLE_FILE,
     "medusa_lm_head.pt",
     "pytorch_model.bin",
     _PICKLES_INDEX,
@@ -26,8 +20,8 @@ _SAFE_TORCH = (2, 6)  # before it, weights_only could be made to run code (CVE-2
 
 
 def find_weights(source: Source) -> list[str]:
-    if (source.folder / INDEX).is_file():
-        return list_shards(source)
+    if (source.folder / shards.INDEX).is_file():
+        return shards.list_shards(source)
     at_hand = [name for name in _FILES if (source.folder / name).is_file()]  # works offline
     name = next(filter(source.has, at_hand or _FILES), None)
     if name is None:
@@ -35,7 +29,7 @@ def find_weights(source: Source) -> list[str]:
     if name != _PICKLES_INDEX:
         return [name]
     source.fetch([name])
-    return shards_in(source, read_weight_map(source, name), ".bin")
+    return shards.shards_in(source, shards.read_weight_map(source, name), ".bin")
 
 
 class HeadCheckpoint(Checkpoint):
@@ -48,7 +42,7 @@ class HeadCheckpoint(Checkpoint):
             paths = [
                 _convert_pickle(path, scratch / f"{n}.safetensors") for n, path in enumerate(paths)
             ]
-        super().__init__(source, () if (source.folder / INDEX).is_file() else paths)
+        super().__init__(source, () if (source.folder / shards.INDEX).is_file() else paths)
         # SpecForge once kept DSpark's own tensors a level down.
         self._stored = {name.removeprefix("logit_head."): it for name, it in self._stored.items()}
 

@@ -6,9 +6,9 @@ from itertools import count, takewhile
 
 from draftline.arrays import Floats
 from draftline.bundle.head_format import PARALLEL, parallel_rows
-from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.checkpoints.tensors import SourceMatrix
 from draftline_export.models.heads.base import Head, Setting, matrix
-from draftline_export.models.layers import Lowering, Norm, V
+from draftline_export.models.layers import NormSpec, Operators, V
 
 _WHOLE_MODEL_PREFIX = "medusa_head."
 
@@ -16,25 +16,25 @@ _WHOLE_MODEL_PREFIX = "medusa_head."
 @dataclass(frozen=True, kw_only=True)
 class Medusa(Head):
     kind = PARALLEL
-    target_norm: Norm
-    layers: tuple[tuple[Matrix, ...], ...]
+    target_norm: NormSpec
+    layers: tuple[tuple[SourceMatrix, ...], ...]
     """By head."""
-    outputs: tuple[Matrix, ...]
+    outputs: tuple[SourceMatrix, ...]
     """By head."""
 
-    def hidden_states(self, ops: Lowering[V], states: V) -> list[V]:
+    def hidden_states(self, ops: Operators[V], states: V) -> list[V]:
         """What each head's output matrix reads."""
 
-        def residual_layer(x: V, layer: Matrix) -> V:
+        def residual_layer(x: V, layer: SourceMatrix) -> V:
             return ops.add(x, ops.silu(ops.linear(x, layer)))
 
         final = ops.normalize(states, self.target_norm)
         return [reduce(residual_layer, layers, final) for layers in self.layers]
 
-    def logits(self, ops: Lowering[V]) -> V:
+    def logits(self, ops: Operators[V]) -> V:
         """Each row is zero for all heads but its own, so a shared matrix is read only once."""
         states, marks = map(ops.wanted_rows, self.inputs(ops))
-        by_output: dict[Matrix, list[V]] = {}
+        by_output: dict[SourceMatrix, list[V]] = {}
         for index, x in enumerate(self.hidden_states(ops, states)):
             marked = ops.multiply(x, ops.columns(marks, index, index + 1))
             by_output.setdefault(self.outputs[index], []).append(marked)

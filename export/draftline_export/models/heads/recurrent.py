@@ -10,33 +10,33 @@ import numpy as np
 
 from draftline.arrays import Floats
 from draftline.bundle.head_format import RECURRENT, stacked_rows
-from draftline_export.checkpoints.tensors import Matrix
+from draftline_export.checkpoints.tensors import SourceMatrix
 from draftline_export.models.families import family_of, text_config
 from draftline_export.models.families.llama import SLIDING, Llama
 from draftline_export.models.families.qwen import MiMo, Qwen3
 from draftline_export.models.families.qwen3_5 import Qwen35
 from draftline_export.models.heads.base import Head, Setting, matrix, project_residuals
 from draftline_export.models.heads.configs import is_from_speculators
-from draftline_export.models.layers import Lowering, Norm, V
+from draftline_export.models.layers import NormSpec, Operators, V
 
 MTP_PREFIX = "model.mtp_layers.0"
 QWEN_MTP = "mtp.fc.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recurrent(Head):
+class RecurrentHead(Head):
     kind = RECURRENT
-    embedding: Matrix
-    projection: Matrix
-    hidden_norm: Norm
+    embedding: SourceMatrix
+    projection: SourceMatrix
+    hidden_norm: NormSpec
 
     @abstractmethod
-    def step(self, ops: Lowering[V], states: V, own: V) -> tuple[V, V]:
+    def step(self, ops: Operators[V], states: V, own: V) -> tuple[V, V]:
         """What the output matrix reads, and the state for the next step."""
 
-    def logits(self, ops: Lowering[V]) -> V:
+    def logits(self, ops: Operators[V]) -> V:
         final, state = self.step(ops, *self.inputs(ops))
-        ops.emit(state, self.states_out)
+        ops.emit(state)
         return ops.linear(ops.wanted_rows(final), self.head)
 
     def example(self, tokens: list[int], states: Floats) -> tuple[list[int], Floats]:
@@ -44,13 +44,13 @@ class Recurrent(Head):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mtp(Recurrent):
-    token_norm: Norm
-    final_norm: Norm
-    target_norm: Norm | None
+class Mtp(RecurrentHead):
+    token_norm: NormSpec
+    final_norm: NormSpec
+    target_norm: NormSpec | None
     token_first: bool = False
 
-    def step(self, ops: Lowering[V], states: V, own: V) -> tuple[V, V]:
+    def step(self, ops: Operators[V], states: V, own: V) -> tuple[V, V]:
         if self.target_norm:
             states = ops.normalize(states, self.target_norm)
         state = ops.normalize(ops.add(states, own), self.hidden_norm)
@@ -63,14 +63,14 @@ class Mtp(Recurrent):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eagle3(Recurrent):
-    final_norm: Norm | None
-    tap_norms: tuple[Norm, ...] = ()
+class Eagle3(RecurrentHead):
+    final_norm: NormSpec | None
+    tap_norms: tuple[NormSpec, ...] = ()
     """Each for an equal share of the target's states."""
     normalizes_residual: bool = False
     normalizes_state: bool = False
 
-    def step(self, ops: Lowering[V], states: V, own: V) -> tuple[V, V]:
+    def step(self, ops: Operators[V], states: V, own: V) -> tuple[V, V]:
         block = self.blocks[0]
         if self.tap_norms:
             width = self.tapped_columns // len(self.tap_norms)
@@ -101,7 +101,6 @@ def describe_qwen_mtp(setting: Setting) -> tuple[Mtp]:
         taps=(len(setting.target.blocks),),
         depth=setting.max_draft,
         own_columns=hidden,
-        states_out=hidden,
         target_norm=setting.final_norm(),
         token_first=True,
         embedding=targets_tables.embedding(""),
@@ -130,7 +129,6 @@ def describe_mimo_mtp(setting: Setting) -> tuple[Mtp]:
         taps=(len(setting.target.blocks),),
         depth=setting.max_draft,
         own_columns=hidden,
-        states_out=hidden,
         target_norm=setting.final_norm() if normalized else None,
         embedding=setting.embedding("model.embed_tokens"),
         hidden_norm=family.norm(f"{MTP_PREFIX}.hidden_layernorm"),
@@ -172,7 +170,6 @@ def describe_eagle3(setting: Setting) -> tuple[Eagle3]:
         taps=taps,
         depth=setting.max_draft,
         own_columns=width,
-        states_out=width,
         embedding=setting.embedding("embed_tokens", width),
         hidden_norm=family.norm(f"{layer}.hidden_norm"),
         projection=matrix("fc", width, len(taps) * hidden, sensitive=True),

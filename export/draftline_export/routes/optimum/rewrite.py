@@ -8,13 +8,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from draftline.backends.cpu.optimum_backend import CACHE_PREFIX, STEP_INPUTS
 from draftline.bundle.manifest import GraphInfo
+from draftline.devices.onnxruntime.optimum import CACHE_PREFIX, STEP_INPUTS
 from draftline.errors import ExportError
-from draftline_export.lowerings.graph import signature
+from draftline.program.program import CacheShape
+from draftline_export.lowerings.graph import save_model
 from draftline_export.lowerings.stock import nbits_attributes
-from draftline_export.weights.quantize import choose_scheme, quantize
-from draftline_export.weights.store import Weights
+from draftline_export.weights.quantize import choose_format, quantize
+from draftline_export.weights.store import TensorFile
 
 _SMALLEST_EXTERNAL = 256
 """Shape inference must read small tensors, and can't from another file."""
@@ -36,18 +37,17 @@ class DecoderGraph:
                 f"{name} doesn't keep a plain cache of keys and values, "
                 "so rejected drafts can't be rolled back; choose another model"
             )
-        self.layers = len(caches) // 2
-        self.kv_heads, self.head_dim = (int(str(size)) for size in layouts.pop())
+        self.cache = CacheShape(len(caches) // 2, *(int(str(size)) for size in layouts.pop()))
 
-    def fit_to_bundle(self, weights: Weights) -> None:
+    def fit_to_bundle(self, weights: TensorFile, precision: str) -> None:
         products = [node for node in self._graph if _constant_matrix(node) is not None]
         head = next((node for node in products if node.outputs[0].is_graph_output()), None)
         self._select_rows(head)
-        if weights.is_quantized:
+        if precision != "fp32":
             self._model.opset_imports["com.microsoft"] = 1
             for node in products:
                 sensitive = node is products[-1]  # the head, even where more operators follow it
-                self._quantize(node, weights.precision, sensitive)
+                self._quantize(node, precision, sensitive)
         RemoveUnusedNodesPass()(self._model)
         for name, value in self._graph.initializers.items():
             tensor = value.const_value
@@ -57,8 +57,7 @@ class DecoderGraph:
                 value.const_value = ir.Tensor(tensor.numpy().copy(), name=name)
 
     def save(self, path: Path) -> GraphInfo:
-        ir.save(self._model, path)
-        return GraphInfo(path.name, signature(self._graph.inputs), signature(self._graph.outputs))
+        return save_model(self._model, path)
 
     def _select_rows(self, head: ir.Node | None) -> None:
         """Before the head where possible, since a prompt's rows need no logits."""
@@ -81,14 +80,14 @@ class DecoderGraph:
     def _quantize(self, node: ir.Node, precision: str, sensitive: bool) -> None:
         matrix = _constant_matrix(node)
         assert matrix is not None
-        scheme = choose_scheme(precision, matrix.shape[1], sensitive=sensitive)
+        form = choose_format(precision, matrix.shape[1], sensitive=sensitive)
         operands = [node.inputs[0]]
-        for suffix, array in zip(("levels", "scales"), quantize(matrix, scheme), strict=True):
+        for suffix, array in zip(("levels", "scales"), quantize(matrix, form), strict=True):
             name = f"{node.outputs[0].name}.{suffix}"
             stored = ir.Value(name=name, const_value=ir.Tensor(array, name=name))
             self._graph.register_initializer(stored)
             operands.append(stored)
-        attributes = nbits_attributes(matrix.shape[0], matrix.shape[1], scheme)
+        attributes = nbits_attributes(matrix.shape[0], matrix.shape[1], form)
         nodes = [ir.node("MatMulNBits", operands, attributes, domain="com.microsoft")]
         if len(node.inputs) > 2 and node.inputs[2] is not None:
             nodes.append(ir.node("Add", [nodes[0].outputs[0], node.inputs[2]]))
@@ -113,5 +112,5 @@ def _constant_matrix(node: ir.Node) -> NDArray[Any] | None:
     return array if transposed else array.T
 
 
-def _store(weights: Weights, name: str, tensor: ir.TensorProtocol) -> ir.ExternalTensor:
+def _store(weights: TensorFile, name: str, tensor: ir.TensorProtocol) -> ir.ExternalTensor:
     return weights.store(name, lambda: [np.asarray(tensor.numpy())])

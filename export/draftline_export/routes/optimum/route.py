@@ -14,24 +14,19 @@ from optimum.exporters.onnx import export
 from optimum.exporters.tasks import TasksManager
 from rich.progress import Progress
 
-from draftline.backends.cpu.optimum_backend import GRAPH
 from draftline.bundle.manifest import ModelInfo
 from draftline.bundle.reference import Reference
+from draftline.devices.onnxruntime.optimum import GRAPH
 from draftline.errors import ExportError
 from draftline_export.checkpoints.checkpoint import Checkpoint
 from draftline_export.checkpoints.config import Config
 from draftline_export.models.source_model import load_model, model_logits
 from draftline_export.routes.base import ModelJob
+from draftline_export.routes.optimum import settings
 from draftline_export.routes.optimum.rewrite import DecoderGraph
-from draftline_export.routes.optimum.settings import (
-    length_to_check,
-    max_positions,
-    outline_model,
-    read_settings,
-)
 from draftline_export.routes.optimum.trace_check import CHECKED_ROWS, check_trace
 from draftline_export.weights.sizes import matrix_bytes
-from draftline_export.weights.store import Weights
+from draftline_export.weights.store import TensorFile
 
 logger = logging.getLogger("draftline")
 
@@ -52,9 +47,9 @@ class OptimumRoute:
                 f"neither Draftline nor Optimum can export '{self._kind}' as a text decoder; "
                 "a checkpoint's own code is never run"
             ) from error
-        self._settings = read_settings(job.source, config)
-        self.max_positions = self.usual_positions = max_positions(self._settings)
-        outline = outline_model(self._settings, config)
+        self._settings = settings.read_settings(job.source, config)
+        self.max_positions = self.usual_positions = settings.max_positions(self._settings)
+        outline = settings.outline_model(self._settings, config)
         config.expect("architectures", [type(outline).__name__])
         self.vocab_size: int = outline.get_input_embeddings().num_embeddings
         shapes = [
@@ -92,16 +87,16 @@ class OptimumRoute:
         reference = job.reference("transformers")
         tokens = job.reference_tokens(context, self.vocab_size)
         Reference.from_logits(tokens, model_logits(model, tokens)).write(folder / reference.file)
-        probe = np.resize(tokens, length_to_check(self._settings, context)).tolist()
+        probe = np.resize(tokens, settings.length_to_check(self._settings, context)).tolist()
         expected = model_logits(model, probe, last=CHECKED_ROWS)
 
-        weights = Weights(folder / f"{role}.weights", checkpoint, job.precision, lambda _: None)
+        weights = TensorFile(folder / f"{role}.weights")
         with TemporaryDirectory(dir=folder) as scratch:
             traced = self._trace(model, Path(scratch) / "model.onnx")
             del model
             graph = DecoderGraph(ir.load(traced), job.source.name)
             check_trace(traced, job, probe, expected)
-            graph.fit_to_bundle(weights)
+            graph.fit_to_bundle(weights, job.precision)
             info = graph.save(folder / f"{role}.{GRAPH}.onnx")
         progress.update(task, total=1, completed=1)
         return ModelInfo(
@@ -111,9 +106,7 @@ class OptimumRoute:
             precision=job.precision,
             vocab_size=expected.shape[1],
             max_context=context,
-            layers=graph.layers,
-            kv_heads=graph.kv_heads,
-            head_dim=graph.head_dim,
+            caches=[graph.cache],
             weights=weights.path.name,
             graphs={GRAPH: info},
             reference=reference,

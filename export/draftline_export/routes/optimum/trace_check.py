@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from draftline.arrays import Floats
-from draftline.backends.cpu.optimum_backend import Cache, OptimumSession
-from draftline.backends.cpu.stock_backend import padded
+from draftline.devices.onnxruntime.optimum import Cache, OptimumSession
+from draftline.devices.onnxruntime.stock import padded
 from draftline.errors import DeviceError, ExportError
 from draftline_export.routes.base import ModelJob
 

@@ -13,13 +13,13 @@ from draftline_export.checkpoints.sources import SMALL_FILES
 from draftline_export.models.families import describe
 from draftline_export.training.compute import Array, Compute
 from draftline_export.training.corpus import Batch
-from draftline_export.training.lowering import TorchLowering, factor_names
 from draftline_export.training.methods.base import (
     LABEL_TEMPERATURE,
     Materials,
     compare,
     cross_entropy,
 )
+from draftline_export.training.operators import TorchOperators, factor_names
 from draftline_export.training.parameters import load_weights, place, stacks, unstack
 
 _RANK = 32
@@ -54,7 +54,7 @@ class DistillMethod:
         # A target's table can be padded further than its draft's.
         tokens = torch.where(batch.tokens < model.embedding.outputs, batch.tokens, 0)
         places = torch.where(batch.ids < model.head.outputs, batch.ids, -1)[at].long()
-        ops = TorchLowering(self._weights, self._dtype, tokens, batch.positions, batch.causal)
+        ops = TorchOperators(self._weights, self._dtype, tokens, batch.positions, batch.causal)
         hidden = ops.normalize(model.final_states(ops)[at], model.final_norm)
         output = self._weights[model.head.name]
         labels = (places, batch.logprobs[at], LABEL_TEMPERATURE)

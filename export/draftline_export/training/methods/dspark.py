@@ -6,17 +6,12 @@ import torch
 from torch.nn import functional
 
 from draftline_export.models.branches import SelfAttention
-from draftline_export.models.heads.dspark import (
-    CONFIDENCE,
-    MARKOV_IN,
-    MARKOV_OUT,
-    describe_block_head,
-)
+from draftline_export.models.heads import dspark
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
-from draftline_export.training.lowering import TorchLowering, bias_name
 from draftline_export.training.methods.base import Materials, cross_entropy
 from draftline_export.training.methods.head import HeadMethod
+from draftline_export.training.operators import TorchOperators, bias_name
 
 _BLOCK = 4
 _RANK = 256
@@ -50,11 +45,11 @@ class DsparkMethod(HeadMethod):
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
         }
-        self._head = head = describe_block_head(self.setting())
+        self._head = head = dspark.describe_block_head(self.setting())
         self.initialize(head)
-        for name in (f"{CONFIDENCE}.from.0", f"{CONFIDENCE}.from.0.biases"):
+        for name in (f"{dspark.CONFIDENCE}.from.0", f"{dspark.CONFIDENCE}.from.0.biases"):
             del self.weights[name]
-        self.add(CONFIDENCE, torch.zeros(hidden + rank + 1))
+        self.add(dspark.CONFIDENCE, torch.zeros(hidden + rank + 1))
         self._gain = self.target_gain().to(materials.compute.device)
         first = materials.corpus.answers[0]
         by_tap = first.states[first.prompt_length - 1 :].float().unflatten(1, (-1, hidden))
@@ -79,7 +74,7 @@ class DsparkMethod(HeadMethod):
         overlap = torch.minimum(drafted.exp(), wanted).sum(-1)
         seen = torch.cat([final, before, torch.ones_like(final[:, :1])], -1).detach()
         losses = functional.binary_cross_entropy_with_logits(
-            seen @ self.weights[CONFIDENCE], overlap.detach(), reduction="none"
+            seen @ self.weights[dspark.CONFIDENCE], overlap.detach(), reduction="none"
         )
         losses = losses + cross_entropy(drafted, wanted) + _DISTANCE_WEIGHT * 2 * (1 - overlap)
         losses = losses + _STATE_WEIGHT * self.state_error(state, batch, at)
@@ -89,23 +84,23 @@ class DsparkMethod(HeadMethod):
     def save(self, folder: Path) -> None:
         head, weights, gain = self._head, self.weights, self._gain
         tokens = torch.arange(self.target.embedding.outputs, device=gain.device)
-        output, confidence = weights[head.head.name].float() * gain, weights[CONFIDENCE]
+        output, confidence = weights[head.head.name].float() * gain, weights[dspark.CONFIDENCE]
         with torch.no_grad():
             table = torch.cat([*map(self._markov_table, tokens.split(_TABLE_CHUNK))])
             changed = {
                 "fc.weight": weights[head.projection.name] * self._state_scales,
                 "lm_head.weight": output,
-                MARKOV_IN + ".weight": table,
-                MARKOV_OUT + ".weight": output @ weights["markov.out"],
-                CONFIDENCE + ".weight": confidence[None, :-1],
-                CONFIDENCE + ".bias": confidence[-1:],
+                dspark.MARKOV_IN + ".weight": table,
+                dspark.MARKOV_OUT + ".weight": output @ weights["markov.out"],
+                dspark.CONFIDENCE + ".weight": confidence[None, :-1],
+                dspark.CONFIDENCE + ".bias": confidence[-1:],
             }
         self.write(folder, head, changed)
 
     def _run(self, batch: Batch, anchors: Array, places: Array, depths: Array) -> Array:
         """Every block at once. Each sees the text before its anchor, and itself."""
         head, dtype = self._head, self.materials.compute.dtype
-        text = TorchLowering(self.weights, dtype, positions=batch.positions)
+        text = TorchOperators(self.weights, dtype, positions=batch.positions)
         context = head.context(text, batch.states * self._state_scales)
 
         def memory(layer: int, keys: Array, values: Array) -> tuple[Array, Array]:
@@ -117,7 +112,7 @@ class DsparkMethod(HeadMethod):
         tokens = torch.where(depths == 0, batch.tokens.gather(1, starts), head.mask_token)
         sees_text = batch.positions[:, None] < starts[:, :, None]
         visible = torch.cat([sees_text, starts[:, :, None] == starts[:, None]], 2)
-        ops = TorchLowering(self.weights, dtype, tokens, places, visible, memory=memory)
+        ops = TorchOperators(self.weights, dtype, tokens, places, visible, memory=memory)
         return head.final_states(ops, 0, 1)
 
     def _embed(self, tokens: Array) -> Array:
@@ -160,11 +155,9 @@ class DsparkMethod(HeadMethod):
         width, half = attention.heads * attention.head_dim, attention.head_dim // 2
         angles = torch.tensor(attention.rope.frequencies[:_NEAR_FREQUENCIES])
         bias, near = torch.zeros(3, attention.heads, 2, half), slice(len(angles))
-        bias[0, :, 0, near], bias[1, :, 0, near], bias[1, :, 1, near] = (
-            1,
-            angles.cos(),
-            angles.sin(),
-        )
+        bias[0, :, 0, near] = 1
+        bias[1, :, 0, near] = angles.cos()
+        bias[1, :, 1, near] = angles.sin()
         self.add(bias_name(mixer.qkv), bias.flatten() * (attention.head_dim / len(angles)) ** 0.5)
         copy = torch.eye(width, self.hidden)
         faint = _FIRST_SCALE * weights[mixer.qkv.name][: 2 * width].cpu()

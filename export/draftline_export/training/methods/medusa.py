@@ -7,9 +7,9 @@ import torch
 from draftline_export.models.heads.medusa import describe_medusa
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
-from draftline_export.training.lowering import TorchLowering
 from draftline_export.training.methods.base import Materials, cross_entropy
 from draftline_export.training.methods.head import HeadMethod
+from draftline_export.training.operators import TorchOperators
 
 _HEADS = 3
 _LAYERS = 3
@@ -34,7 +34,7 @@ class MedusaMethod(HeadMethod):
         self.initialize(self._head)
         for layer in (layer for layers in self._head.layers for layer in layers):
             self.weights[layer.name].data *= _FIRST_SCALE
-        self._ops = TorchLowering(self.weights, materials.compute.dtype)
+        self._ops = TorchOperators(self.weights, materials.compute.dtype)
         self._gain = self.target_gain().to(materials.compute.device)
         self.add(_MIXER, self.fit_next_state(self._first_outputs))
 

@@ -8,9 +8,9 @@ from torch.nn import functional
 from draftline_export.models.heads.recurrent import MTP_PREFIX, describe_mimo_mtp
 from draftline_export.training.compute import Array
 from draftline_export.training.corpus import Batch
-from draftline_export.training.lowering import TorchLowering
 from draftline_export.training.methods.base import Materials, cross_entropy
 from draftline_export.training.methods.head import HeadMethod
+from draftline_export.training.operators import TorchOperators
 
 _STEPS = 2
 _DECAY = 0.6
@@ -49,7 +49,7 @@ class MtpMethod(HeadMethod):
                 [distance >= step, *(distance == d for d in reversed(range(step)))], 2
             )
             dtype = self.materials.compute.dtype
-            ops = TorchLowering(
+            ops = TorchOperators(
                 self.weights, dtype, following.tokens, positions, visible, memory=memory
             )
             final, state = head.step(ops, *inputs)
@@ -62,7 +62,7 @@ class MtpMethod(HeadMethod):
 
     def _projected(self, batch: Batch) -> Array:
         """What the projection reads, while the module's own gains are 1."""
-        head, ops = self._head, TorchLowering(self.weights, self.materials.compute.dtype)
+        head, ops = self._head, TorchOperators(self.weights, self.materials.compute.dtype)
         states = ops.normalize(self.final_states(batch)[:, :-1], head.target_norm)
         tokens = self.weights[head.embedding.name][batch.tokens[:, 1:]]
         return torch.cat([self.normalize(states), self.normalize(tokens)], -1)

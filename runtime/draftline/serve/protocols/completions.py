@@ -39,10 +39,8 @@ class CompletionRequest(Generation):
             raise ApiError(message, "prompt")
         if not self.add_special_tokens:
             prompts = [model.encode_text(p, "prompt") if isinstance(p, str) else p for p in prompts]
-        scores, limit = (
-            self.echo and self.logprobs is not None,
-            {"max_tokens": 1} if self.only_echoes else {},
-        )
+        scores = self.echo and self.logprobs is not None
+        limit = {"max_tokens": 1} if self.only_echoes else {}
         return self.make_ask(model, prompts, "prompt", scores, logprobs=self.logprobs, **limit)
 
     def reply(self, model: ServedModel, ask: Ask, prompts: Sequence[EncodedPrompt]) -> Reply:

@@ -1,0 +1,62 @@
+"""The memory that a pass works in, for the most rows that one can have."""
+
+from collections.abc import Callable
+
+from draftline.devices.base import Limits
+from draftline.devices.cuda.arguments import MOST_ROWS, STEP, UNIT, Heads
+from draftline.devices.cuda.attention_tasks import SPAN_RESULT_BYTES
+from draftline.devices.structures import Slots
+from draftline.program.passes import share_buffers
+from draftline.program.program import PAGE, Program
+from draftline.program.rotation import Rotation
+from draftline.program.steps import Attention, Linear, Recurrent
+
+
+class DeviceBuffers:
+    def __init__(self, allocate: Callable[[int], int], program: Program, limits: Limits) -> None:
+        numbers, widths = share_buffers(program)
+        addresses = [allocate(4 * MOST_ROWS * width) for width in widths]
+        self.values = {value: addresses[number] for value, number in numbers.items()}
+
+        products = program.steps_of(Linear)
+        inputs = -(-max((step.x.width for step in products), default=1) // UNIT) * UNIT
+        self.quantized = [
+            (allocate(MOST_ROWS * inputs), allocate(8 * MOST_ROWS * inputs // STEP))
+            for _ in range(2)
+        ]
+        """Levels and scales. A product reads one pair while it writes the next one's."""
+        # Each tile of rows has one for each block of inputs, and one for each head.
+        self.counters = allocate(4 * MOST_ROWS * inputs // STEP)
+        heads = max((step.heads for step in program.steps_of(Attention)), default=0)
+        self.span_counters = heads and allocate(4 * MOST_ROWS * heads)
+        self.span_results = heads and allocate(SPAN_RESULT_BYTES)
+
+        self._program, self._limits = program, limits
+        self._layer_bytes = [
+            2 * cache.kv_heads * limits.page_count * PAGE * cache.head_dim
+            for cache in program.caches
+        ]
+        self._caches = [
+            [allocate(cache.layers * size) for _ in range(2)]
+            for cache, size in zip(program.caches, self._layer_bytes, strict=True)
+        ]
+        self._states, self._logs = (
+            program.log_size and allocate(4 * limits.recurrent_slots * size)
+            for size in (program.state_size, limits.max_rows * program.log_size)
+        )
+
+    def cache(self, group: int, layer: int) -> Heads:
+        shape, pages = self._program.caches[group], self._limits.page_count
+        places = (start + layer * self._layer_bytes[group] for start in self._caches[group])
+        return Heads(*places, kv_heads=shape.kv_heads, dim=shape.head_dim, cache_pages=pages)
+
+    def slots(self, step: Recurrent) -> Slots:
+        state_at, log_at = self._program.places_of(step)
+        sizes = (self._program.state_size, self._program.log_size, self._limits.max_rows)
+        return Slots(self._states + 4 * state_at, self._logs + 4 * log_at, *sizes)
+
+
+def working_bytes(program: Program, positions: int) -> int:
+    """The values, the rotary tables and the spans' results. The other buffers are small."""
+    tables = 2 * positions * sum(rotation.width for rotation in program.all_of(Rotation))
+    return 4 * (MOST_ROWS * sum(share_buffers(program)[1]) + tables) + SPAN_RESULT_BYTES

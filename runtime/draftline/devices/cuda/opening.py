@@ -1,0 +1,71 @@
+"""Loads a CPU bundle's models on the GPU, and compiles the kernels ahead of time."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from draftline.bundle.folder import Bundle
+from draftline.bundle.program_file import read_program
+from draftline.bundle.weights_file import WeightsFile
+from draftline.devices.base import Device
+from draftline.devices.cuda.arguments import MOST_SEGMENT_ROWS
+from draftline.devices.cuda.buffers import working_bytes
+from draftline.devices.cuda.compiler import check_architecture, compile_ahead
+from draftline.devices.cuda.device import CudaDevice
+from draftline.devices.cuda.exactness import check_bits
+from draftline.devices.cuda.layout import kernel_definitions
+from draftline.devices.memory import fit_cache, log_cache
+from draftline.devices.nvidia.driver import Gpu
+from draftline.devices.settings import Settings
+from draftline.errors import DeviceError
+from draftline.system.whole_files import drop_cached_pages
+
+# For each model: its graphs, its kernels, its small buffers and the driver's rounding.
+_ALLOWANCE = 64_000_000
+
+
+def open_devices(bundle: Bundle, settings: Settings) -> dict[str, Device]:
+    models = bundle.manifest.models
+    programs = {role: read_program(bundle, role) for role in models}
+    gpu = Gpu()
+    check_architecture(gpu.sm)
+    working = sum(working_bytes(p, settings.max_context) + _ALLOWANCE for p in programs.values())
+    float16, available = dict.fromkeys(models, 2), gpu.available_memory()
+    settings = fit_cache(bundle, settings, float16, available, working=working, on_kernels=models)
+    log_cache(settings)
+    devices: dict[str, Device] = {}
+    with ExitStack() as on_failure:
+        for role, model in models.items():
+            limits = settings.paged_limits(model, bundle.manifest.max_draft, MOST_SEGMENT_ROWS)
+            program, folder = programs[role], settings.engine_cache
+            _leave_page_cache(gpu, bundle)
+            with closing(WeightsFile(bundle.folder / model.weights)) as weights:
+                devices[role] = device = CudaDevice(gpu, program, weights, role, limits, folder)
+                on_failure.callback(device.close)
+                check_bits(device, program, weights, bundle, role, folder)
+        _leave_page_cache(gpu, bundle)
+        on_failure.pop_all()
+    return devices
+
+
+def build_kernels(bundle: Bundle, settings: Settings, sm: int | None) -> list[Path]:
+    """For this GPU, where they are also run and checked, or ahead of time for `sm`."""
+    if sm is None:
+        bundle.verify(settings.threads)
+        for device in open_devices(bundle, settings).values():
+            device.close()
+        sm = Gpu().sm
+    sources = [kernel_definitions(read_program(bundle, role)) for role in bundle.manifest.models]
+    files = [compile_ahead(settings.engine_cache, sm, source) for source in dict.fromkeys(sources)]
+    for file in files:
+        if not file.read():
+            raise DeviceError(
+                f"can't write {file.path}; name a writable folder with --engine-cache"
+            )
+    return [file.path for file in files]
+
+
+def _leave_page_cache(gpu: Gpu, bundle: Bundle) -> None:
+    """On a Jetson it would be a second copy of the weights, which CUDA can fail to reclaim."""
+    if gpu.shares_memory:
+        for model in bundle.manifest.models.values():
+            drop_cached_pages(bundle.folder / model.weights)

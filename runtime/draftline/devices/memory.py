@@ -1,0 +1,115 @@
+"""Sizes the cache, and refuses a configuration that can't fit, before anything is allocated."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from draftline.bundle.folder import Bundle
+from draftline.bundle.manifest import Manifest, ModelInfo
+from draftline.devices.settings import Settings
+from draftline.errors import DeviceError, OptionError
+from draftline.program.program import PAGE
+from draftline.system.machine import format_bytes
+
+_STATE_BYTES = 4
+# An allowance for execution contexts, CUDA graphs and the libraries' kernels.
+_GPU_RESERVE = 400_000_000
+# A cache of no stated size takes this share of the spare memory, up to so many contexts.
+_SPARE_SHARE = 0.25
+_MOST_PAGED_CONTEXTS, _MOST_SLOTS = 16, 4
+
+logger = logging.getLogger("draftline")
+
+
+def fit_gpu_cache(
+    bundle: Bundle, settings: Settings, available: int, overhead: int = 0
+) -> Settings:
+    """`overhead` is what the engines are known to need beside their weights."""
+    float16 = dict.fromkeys(bundle.manifest.models, 2)
+    return fit_cache(bundle, settings, float16, available, working=_GPU_RESERVE + overhead)
+
+
+def fit_cache(
+    bundle: Bundle,
+    settings: Settings,
+    value_bytes: Mapping[str, int],
+    available: int | None,
+    *,
+    working: int = 0,
+    on_kernels: Collection[str] = (),
+) -> Settings:
+    """The settings with their `contexts`. `value_bytes` is a cached number's size, by role."""
+    models, is_paged = bundle.manifest.models, "target" in on_kernels
+    if settings.max_context > (most := models["target"].longest_context(on_kernels=is_paged)):
+        raise OptionError(
+            f"max_context {settings.max_context} is above the bundle's {most}, and only "
+            "Draftline's kernels can raise it; export again with a larger --max-context",
+            "max_context",
+        )
+    weights = sum(bundle.manifest.files[model.weights].bytes for model in models.values())
+    per_position = bytes_per_position(bundle.manifest, value_bytes)
+    one_context, max_draft = replace(settings, contexts=1), bundle.manifest.max_draft
+    recurrent = _STATE_BYTES * sum(
+        one_context.recurrent_slots_of(m) * (m.state_size + m.max_rows(max_draft) * m.log_size)
+        for m in models.values()
+    )
+    per_context = recurrent + sum(
+        per_position[role] * _whole_pages(settings.context_of(m, on_kernels=role in on_kernels))
+        for role, m in models.items()
+    )
+    spare = None if available is None else available - weights - working
+    contexts = settings.contexts or _choose_contexts(settings, per_context, spare, is_paged)
+    caches, tokens = int(contexts * per_context), int(contexts * settings.max_context)
+    if spare is not None and caches > spare:
+        fitting = int(spare / contexts - recurrent) // sum(per_position.values()) // PAGE * PAGE
+        remedy = f"a max_context of {fitting} would fit" if fitting > 0 else "use a lower precision"
+        if settings.cache_memory and spare > 0:
+            remedy = f"a cache_memory of {format_bytes(spare)} is the most that fits"
+        passes = f", running them needs {format_bytes(working)}," if working else ""
+        raise DeviceError(
+            f"the weights need {format_bytes(weights)}{passes} and the caches for {tokens} tokens "
+            f"need {format_bytes(caches)}, but only {format_bytes(spare + weights + working)} is "
+            f"available; {remedy}"
+        )
+    return replace(settings, contexts=contexts, cache_memory=caches)
+
+
+def host_value_bytes(model: ModelInfo, *, on_kernels: bool) -> int:
+    """A cached number's size on a CPU. Optimum's graph has three float32 copies during a pass: the
+    slot's, the part that is kept, and the result."""
+    return 2 if on_kernels else 12 if "optimum" in model.graphs else 4
+
+
+def bytes_per_position(manifest: Manifest, value_bytes: Mapping[str, int]) -> dict[str, int]:
+    sizes = {
+        role: 2 * value_bytes[role] * sum(c.layers * c.kv_heads * c.head_dim for c in m.caches)
+        for role, m in manifest.models.items()
+    }
+    sizes["target"] += _STATE_BYTES * manifest.models["target"].states_out
+    return sizes
+
+
+def log_cache(settings: Settings) -> None:
+    logger.info(
+        "the cache takes up to %s, and holds %d tokens in all",
+        format_bytes(settings.cache_memory or 0),
+        (settings.contexts or 1) * settings.max_context,
+    )
+
+
+def _choose_contexts(settings: Settings, per_context: int, spare: int | None, paged: bool) -> float:
+    if settings.cache_memory is None:
+        most = _MOST_PAGED_CONTEXTS if paged else _MOST_SLOTS
+        contexts = min(max(_SPARE_SHARE * (spare or 0) / per_context, 1), most)
+    elif (contexts := settings.cache_memory / per_context) < 1:
+        raise OptionError(
+            f"cache_memory is {format_bytes(settings.cache_memory)}, and one context of "
+            f"{settings.max_context} tokens needs {format_bytes(per_context)}; raise it, or lower "
+            "max_context",
+            "cache_memory",
+        )
+    return contexts if paged else int(contexts)
+
+
+def _whole_pages(positions: int) -> int:
+    return positions + -positions % PAGE

@@ -1,0 +1,1 @@
+"""Engines that TensorRT builds on first use, driven directly."""

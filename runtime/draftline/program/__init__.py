@@ -1,0 +1,1 @@
+"""Operators, weight formats and caches, as plain data. It knows no device and no ONNX."""

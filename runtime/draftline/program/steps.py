@@ -1,0 +1,326 @@
+"""The operators. Each step writes its `y`, and `fits` says whether its shapes agree.
+
+The kernels trust those shapes, so every program is checked as it is made.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from draftline.program.operands import Gain, Matrix, Value, Vector
+from draftline.program.rotation import Rotation
+
+Activation = Literal["silu", "gelu_tanh"]
+RowKind = Literal[
+    "times_silu",
+    "times_gelu_tanh",
+    "times_sigmoid",
+    "cap",
+    "route",
+    "route_renormalized",
+    "combine",
+    "spread",
+]
+"""runtime/kernels/arithmetic.h says what each does."""
+ElementwiseKind = Literal["add", "multiply", "silu"]
+
+# By the kernels' numbers
+GATES = (None, *get_args(Activation))
+ROW_KINDS = get_args(RowKind)
+ELEMENTWISE_KINDS = ("copy", *get_args(ElementwiseKind))
+
+MAX_HEAD_DIM = 512
+MAX_KEY_DIM, MAX_VALUE_DIM, VALUE_TILE = 128, 256, 32
+"""Of a delta rule's heads."""
+_CHANNELS_IN_A_PART = 256
+
+
+@dataclass(frozen=True)
+class Step(ABC):
+    y: Value
+
+    @abstractmethod
+    def fits(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Embed(Step):
+    table: Matrix
+
+    def fits(self) -> bool:
+        table = self.table
+        return self.y.width == table.inputs and table.outputs > 0 and table.format.bits >= 8
+
+
+@dataclass(frozen=True)
+class Linear(Step):
+    """y = residual + gate(bias + matrix * norm(x))"""
+
+    x: Value
+    matrix: Matrix
+    norm: Gain | None = None
+    bias: Vector | None = None
+    residual: Value | None = None
+    gate: Activation | None = None
+    """A gated matrix is its gate's rows, and then as many more."""
+
+    def fits(self) -> bool:
+        matrix, width = self.matrix, self.y.width
+        return (
+            (matrix.outputs, matrix.inputs) == (width * (2 if self.gate else 1), self.x.width)
+            and _have(matrix.inputs, self.norm)
+            and _have(matrix.outputs, self.bias)
+            and _have(width, self.residual)
+        )
+
+
+@dataclass(frozen=True)
+class Experts(Step):
+    """A product by each expert of a row's routes, side by side."""
+
+    x: Value
+    """One input for a row, or one for each route."""
+    matrix: Matrix
+    routes: Value
+    gate: Activation | None = None
+
+    @property
+    def count(self) -> int:
+        return self.routes.width // 2
+
+    @property
+    def choices_per_input(self) -> int:
+        return self.count * self.matrix.inputs // self.x.width
+
+    def fits(self) -> bool:
+        matrix, parts = self.matrix, 2 if self.gate else 1
+        return (
+            _divides(2, self.routes.width)
+            and _divides(parts, matrix.outputs)
+            and _have(self.count * matrix.outputs // parts, self.y)
+            and self.x.width in (matrix.inputs, self.count * matrix.inputs)
+        )
+
+
+@dataclass(frozen=True)
+class Attention(Step):
+    """Each head's query and key are normalized, and then rotated."""
+
+    qkv: Value
+    layer: int
+    """Its place in the cache that serves heads of its shape."""
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rotation: Rotation | None = None
+    query_norm: Gain | None = None
+    key_norm: Gain | None = None
+    window: int = 0
+    """How many positions a token sees, up to and including its own. 0 is all."""
+    sees_all: bool = False
+    """A pass is one chain, and each of its rows sees to its end."""
+    window_from_last: bool = False
+    """A pass is one chain, and each row's window starts where the last row's does, or at itself."""
+
+    @property
+    def epsilon(self) -> float:
+        return next((norm.epsilon for norm in (self.query_norm, self.key_norm) if norm), 0.0)
+
+    @property
+    def is_plain(self) -> bool:
+        """What a row sees doesn't depend on the rows after it, as fused operators assume."""
+        return not (self.sees_all or self.window_from_last)
+
+    def fits(self) -> bool:
+        dim, turned = self.head_dim, 2 * len(self.rotation.frequencies) if self.rotation else 0
+        return (
+            min(self.layer, self.window, dim - turned) >= 0
+            and _divides(self.kv_heads, self.heads)
+            and _have(self.heads * dim, self.y)
+            and _have((self.heads + 2 * self.kv_heads) * dim, self.qkv)
+            and _have(dim, self.query_norm, self.key_norm)
+        )
+
+
+@dataclass(frozen=True)
+class Norm(Step):
+    """y = residual + norm(x)"""
+
+    x: Value
+    gain: Gain
+    residual: Value | None = None
+
+    def fits(self) -> bool:
+        width, groups = self.y.width, self.gain.groups
+        return _have(width, self.x, self.gain, self.residual) and _divides(groups, width)
+
+
+@dataclass(frozen=True)
+class RowOperation(Step):
+    kind: RowKind
+    x: Value
+    other: Value | None = None
+    residual: Value | None = None
+    scales: Vector | None = None
+    factor: float = 0.0
+
+    def fits(self) -> bool:
+        x, y, other = self.x.width, self.y.width, self.other.width if self.other else 0
+        match self.kind:
+            case "cap":
+                agree = x == y
+            case "route" | "route_renormalized":
+                agree = y % 2 == 0 and y // 2 <= x
+            case "combine":
+                agree = other % 2 == 0 and x == other // 2 * y
+            case "spread":
+                agree = other % 2 == 0 and x >= other // 2 > 0
+            case _:
+                agree = x == y and _divides(other, y)
+        return agree and _have(y, self.residual) and _have(x, self.scales)
+
+
+@dataclass(frozen=True)
+class Elementwise(Step):
+    kind: ElementwiseKind
+    a: Value
+    b: Value | None = None
+    """It may have one column."""
+    factor: float = 0.0
+    """What stands in for a `b`."""
+
+    def fits(self) -> bool:
+        return _have(self.y.width, self.a) and (_have(self.y.width, self.b) or _have(1, self.b))
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some columns of x, or of its wanted rows."""
+
+    x: Value
+    first: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Copy(Step):
+    """y is the parts, side by side. No other step goes from all rows to the wanted ones."""
+
+    parts: tuple[Part, ...]
+
+    def fits(self) -> bool:
+        inside = all(0 <= p.first < p.first + p.width <= p.x.width for p in self.parts)
+        return inside and self.y.width == sum(part.width for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Recurrent(Step):
+    """A layer with a state in place of a cache.
+
+    Its structure in runtime/kernels/recurrence.h has its name, and its fields in their order. The
+    devices need nothing more to run it.
+    """
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, int]:
+        """The values in its state, and in a row of its log."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[int, int]:
+        """Its result falls into so many runs, of so many columns, that can be computed apart."""
+
+
+@dataclass(frozen=True)
+class Convolution(Recurrent):
+    """Causal, and of each channel on its own."""
+
+    x: Value
+    weights: Vector
+    """[taps, channels], the newest input's first."""
+    bias: Vector | None
+    channels: int
+    taps: int
+    gate: Activation | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return (self.taps - 1) * self.channels, self.channels
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        return -(-self.channels // _CHANNELS_IN_A_PART), _CHANNELS_IN_A_PART
+
+    def fits(self) -> bool:
+        has_taps = self.taps > 0 and _have(self.taps * self.channels, self.weights)
+        return has_taps and _have(self.channels, self.y, self.x, self.bias)
+
+
+@dataclass(frozen=True)
+class DeltaRule(Recurrent):
+    """The gated delta rule."""
+
+    qkv: Value
+    gates: Value
+    """Each head's strength, and then each one's time step."""
+    rates: Vector
+    step_bias: Vector
+    scale: float
+    epsilon: float
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        keys, values = self.key_dim, self.value_dim
+        return self.heads * keys * values, self.heads * (keys + values + 1)
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        return self.heads, self.value_dim
+
+    def fits(self) -> bool:
+        return (
+            _divides(self.key_heads, self.heads)
+            and 0 < self.key_dim <= MAX_KEY_DIM
+            and self.value_dim in range(VALUE_TILE, MAX_VALUE_DIM + 1, VALUE_TILE)
+            and _have(self.heads * self.value_dim, self.y)
+            and _have(2 * self.key_heads * self.key_dim + self.y.width, self.qkv)
+            and _have(2 * self.heads, self.gates)
+            and _have(self.heads, self.rates, self.step_bias)
+        )
+
+
+RECURRENT_STEPS: tuple[type[Recurrent], ...] = (Convolution, DeltaRule)
+"""By the kernels' numbers."""
+STEPS: tuple[type[Step], ...] = (
+    Embed,
+    Linear,
+    Experts,
+    Attention,
+    Norm,
+    RowOperation,
+    Elementwise,
+    Copy,
+    *RECURRENT_STEPS,
+)
+
+
+def operator_name(kind: type) -> str:
+    """As in "delta_rule". A lowering's method and a kernel have it."""
+    return re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower()
+
+
+def _have(size: int, *operands: Value | Vector | Gain | None) -> bool:
+    """Those that are given."""
+    plain = (each.vector if isinstance(each, Gain) else each for each in operands if each)
+    return all(size == (each.width if isinstance(each, Value) else each.size) for each in plain)
+
+
+def _divides(count: int, total: int) -> bool:
+    return 0 < count <= total and total % count == 0

@@ -1,0 +1,1 @@
+"""`draftline check`, and the report of `doctor --gpu-test`."""
