@@ -15,7 +15,7 @@ import transformers
 
 import draftline
 from draftline.bundle.reference import log_softmax, mean_kl
-from draftline.verify.findings import check_references
+from draftline.verify.findings import check_references, check_speculation
 from models.families import TOKENS, assert_close, bundle_logits, edit_tensors
 from support.bundles import open_parts
 from support.tiny import edit_json, transformers_logits, write_checkpoint
@@ -104,9 +104,15 @@ def test_it_says_that_it_takes_this_route_and_what_that_costs(exports):
     assert "copies its cache" in messages and "the target is" not in messages
 
 
-def test_it_warns_of_a_target_whose_rounding_depends_on_the_pass(exports):
-    exported(exports, "alibi")
+def test_a_target_whose_rounding_depends_on_the_pass_speculates_only_when_told(exports):
+    loaded, prompt = open_parts(exported(exports, "alibi")), TOKENS[:6] * 4
+    pipeline = loaded.pipeline
+    assert all(" of 2 runs" in finding.detail for finding in check_speculation(loaded))
     assert "speculation may change" in exports[1]["alibi"][1]
+    assert pipeline.generate(prompt, max_tokens=24).stats.drafted == 0
+    assert pipeline.generate(prompt, max_tokens=8, drafter="lookup", draft_length=2).stats.drafted
+    with pytest.raises(draftline.OptionError, match="none in 'auto'; name one of lookup"):
+        pipeline.generate(prompt, draft_length=2)
 
 
 @pytest.mark.parametrize(("name", "source"), [("fp32", "gpt2"), ("rotary", "neox")])

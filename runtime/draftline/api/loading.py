@@ -109,6 +109,8 @@ def load_parts(
     engine = Engine(devices["target"], create_drafters(bundle, devices))
     heads = {role: model.head for role, model in bundle.manifest.models.items() if model.head}
     engine.speculations.only_by_name = {role for role, head in heads.items() if not head.in_auto}
+    if not bundle.manifest.models["target"].verifies_exactly:
+        engine.speculations.only_by_name = set(engine.drafters)
     vocabulary = Vocabulary(tokenizer.source, devices["target"].vocab_size, tokenizer.end_tokens)
     pipeline = Pipeline(tokenizer, engine, devices, vocabulary, bundle.manifest.generation)
     return Loaded(bundle, tokenizer, devices, engine, pipeline, vocabulary, device)

@@ -86,6 +86,8 @@ class ModelInfo:
     state_size: int = 0
     log_size: int = 0
     """The values in its recurrent layers' states, and in a row of their logs."""
+    verifies_exactly: bool = True
+    """False where the export saw its logits depend on the width of a pass."""
 
     @property
     def cache(self) -> CacheShape:

@@ -59,4 +59,7 @@ class Speculations:
                 raise OptionError(message, "prediction")
             return []
         in_auto = [drafter for drafter in offered.values() if drafter.name not in self.only_by_name]
+        if length and name == "auto" and not (own or in_auto):
+            message = f"draft_length {length} needs a drafter, and this bundle has none in 'auto'"
+            raise OptionError(f"{message}; name one of {', '.join(offered)}", "draft_length")
         return own + (in_auto if name == "auto" else [offered[name]] if name in offered else [])

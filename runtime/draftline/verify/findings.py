@@ -58,7 +58,8 @@ def check_references(loaded: Loaded) -> Iterator[Finding]:
 def check_speculation(loaded: Loaded) -> Iterator[Finding]:
     pipeline = loaded.pipeline
     lengths = (None, min(_FIXED_LENGTH, loaded.bundle.manifest.max_draft))
-    modes = [(name, length) for name in ["auto", *pipeline.drafters] for length in lengths]
+    auto = ["auto"] * loaded.bundle.manifest.models["target"].verifies_exactly
+    modes = [(name, length) for name in [*auto, *pipeline.drafters] for length in lengths]
     for text, (label, options) in zip(_PROMPTS, _SAMPLINGS.items(), strict=False):
         prompt = _encode(loaded, text)
         plain = pipeline.generate(prompt, options, drafter="none").token_ids

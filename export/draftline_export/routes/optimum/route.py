@@ -95,7 +95,7 @@ class OptimumRoute:
             traced = self._trace(model, Path(scratch) / "model.onnx")
             del model
             graph = DecoderGraph(ir.load(traced), job.source.name)
-            check_trace(traced, job, probe, expected)
+            is_exact = check_trace(traced, job, probe, expected)
             graph.fit_to_bundle(weights, job.precision)
             info = graph.save(folder / f"{role}.{GRAPH}.onnx")
         progress.update(task, total=1, completed=1)
@@ -110,6 +110,7 @@ class OptimumRoute:
             weights=weights.path.name,
             graphs={GRAPH: info},
             reference=reference,
+            verifies_exactly=is_exact,
         )
 
     def _trace(self, model: Any, path: Path) -> Path:

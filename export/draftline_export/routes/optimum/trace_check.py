@@ -22,8 +22,8 @@ _TOLERANCE = 0.01
 logger = logging.getLogger("draftline")
 
 
-def check_trace(traced: Path, job: ModelJob, tokens: list[int], expected: Floats) -> None:
-    """`expected` holds transformers' logits for the last of `tokens`."""
+def check_trace(traced: Path, job: ModelJob, tokens: list[int], expected: Floats) -> bool:
+    """Whether it rounds alike at every width. `expected` is for the last of `tokens`."""
     subject, first = f"Optimum's graph of {job.source.name}", len(tokens) - len(expected)
     try:
         session = OptimumSession(traced, job.threads)
@@ -43,12 +43,13 @@ def check_trace(traced: Path, job: ModelJob, tokens: list[int], expected: Floats
             f"(they differ by {worst:.2g} standard deviations), so its text would be wrong; "
             "a smaller --max-context may avoid the fault"
         )
-    if job.role == "target" and not np.array_equal(wide[:-1], narrow[:-1]):
+    if not (is_exact := np.array_equal(wide[:-1], narrow[:-1])) and job.role == "target":
         logger.warning(
             "%s rounds differently in passes of different widths, so speculation may change a "
-            "token where two nearly tie. That is rarest in fp32; 'draftline check' measures it",
+            "token where two nearly tie. It will decode plainly, unless a request names a drafter",
             subject,
         )
+    return is_exact
 
 
 def _decode(
