@@ -8,11 +8,8 @@ from draftline_export.lowerings.tensorrt import build_tensorrt_graphs
 from draftline_export.models.layers import ONLY_ON_KERNELS
 from draftline_export.models.network import Network
 
-PRECISIONS = {
-    "cpu": ("fp32", "int8", "int4"),
-    "cuda": ("fp16", "int8", "int4"),
-    "tensorrt": ("fp16", "int8", "int4"),
-}
+_ON_A_GPU = ("fp16", "int8", "int4")
+PRECISIONS = {"cpu": ("fp32", "int8", "int4"), "cuda": _ON_A_GPU, "tensorrt": _ON_A_GPU}
 GRAPH_BUILDERS = {
     "cpu": build_stock_graphs,
     "cuda": build_cuda_graphs,
@@ -22,9 +19,8 @@ GRAPH_BUILDERS = {
 
 
 def check_device(model: Network, device: str) -> None:
-    if device != "cpu" and (
-        lacking := [name for name in model.features if name in ONLY_ON_KERNELS]
-    ):
+    lacking = [name for name in model.features if name in ONLY_ON_KERNELS]
+    if lacking and device != "cpu":
         raise ExportError(
             f"{model.name} has {' and '.join(lacking)}, which need Draftline's own kernels; export "
             "it with --device cpu, and on a GPU run that bundle with --device cuda"
@@ -33,10 +29,6 @@ def check_device(model: Network, device: str) -> None:
         raise ExportError(f"{model.name} can have heads of at most {MAX_HEAD_DIM} values")
     if model.blocks and not model.attentions:
         raise ExportError(f"{model.name} has no layer with attention, which is not supported")
-
-
-def has_graphs(model: Network, device: str) -> bool:
-    return device != "cpu" or not model.features
 
 
 def has_program(model: Network, device: str, precision: str) -> bool:

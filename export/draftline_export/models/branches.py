@@ -42,9 +42,8 @@ class SelfAttention(Mixer):
 
 class FeedForward(ABC):
     @abstractmethod
-    def run(
-        self, ops: Operators[V], x: V, norm: NormSpec | None, residual: V | None = None
-    ) -> V: ...
+    def run(self, ops: Operators[V], x: V, norm: NormSpec | None, residual: V | None = None) -> V:
+        """residual + the network's result for norm(x)"""
 
 
 @dataclass(frozen=True)

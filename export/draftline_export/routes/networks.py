@@ -9,7 +9,7 @@ from rich.progress import Progress
 from draftline.bundle.manifest import ModelInfo
 from draftline.bundle.program_file import write_program
 from draftline.program.operands import Matrix
-from draftline_export.lowerings.devices import GRAPH_BUILDERS, has_graphs, has_program
+from draftline_export.lowerings.devices import GRAPH_BUILDERS, has_program
 from draftline_export.lowerings.gpu_common import one_cache
 from draftline_export.lowerings.kernels import stored_program
 from draftline_export.models.blueprint import Blueprint
@@ -36,7 +36,7 @@ def write_network(
     path, on_cpu = folder / f"{job.role}.weights", job.device == "cpu"
     weights = WeightStore(path, blueprint, job.precision, advance, calibration, job.threads, on_cpu)
     program, graphs, program_file = blueprint.program, {}, None
-    if has_graphs(network, job.device):
+    if not (on_cpu and network.features):
         for name, graph in GRAPH_BUILDERS[job.device](program, weights, context).items():
             if not program.caches:
                 graph.drop_unused_inputs()

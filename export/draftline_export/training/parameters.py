@@ -1,4 +1,4 @@
-"""Moves a network's weights between a checkpoint's tensors and the torch lowering's."""
+"""Moves a network's weights between a checkpoint's tensors and the torch operators'."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -12,7 +12,7 @@ from draftline_export.training.operators import bias_name
 
 
 def stacks(network: Network) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
-    """Each of the lowering's weights, and the tensors that it is stacked from."""
+    """Each of the operators' weights, and the tensors that it is stacked from."""
     for matrix in network.matrices:
         yield matrix.name, matrix.parts
         if matrix.biases:

@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -105,7 +106,7 @@ class CudaDevice(StreamOwner):
         replay()
         if rows and program.hidden:
             stream.download(self._hidden[:rows], self._address(program.hidden))
-        self._in_flight = _Pass(lambda: [*before, *self._collect(segments, rows)])
+        self._in_flight = _Pass(cache(lambda: [*before, *self._collect(segments, rows)]))
         return self._in_flight
 
     def _collect(self, segments: Sequence[Segment], rows: int) -> list[Output]:
@@ -134,15 +135,8 @@ class CudaDevice(StreamOwner):
         return self._buffers.values[value] if value else 0
 
 
-class _Pass:
-    def __init__(self, collect: Callable[[], list[Output]]) -> None:
-        self._collect = collect
-        self._outputs: list[Output] | None = None
-
-    def wait(self) -> list[Output]:
-        if self._outputs is None:
-            self._outputs = self._collect()
-        return self._outputs
+class _Pass(NamedTuple):
+    wait: Callable[[], list[Output]]
 
 
 class _RowsOnDevice:
